@@ -1,0 +1,1 @@
+"""Files people have, turned into a dataset. Owns the dataset format."""

@@ -1,0 +1,15 @@
+"""The one error that users are meant to see."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A mistake in what the user gave. The message names the place, the cause and the remedy."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence offering the choice nearest to a misspelt word, or else all of them."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(choices)}."

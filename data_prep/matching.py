@@ -1,0 +1,69 @@
+"""Checks that the tables speak of the same users, bundles and items."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from data_prep.dataset import ends
+from data_prep.errors import InputError
+from data_prep.numbering import Numbered
+from data_prep.tables import Tables
+
+# Each kind's tables that must meet. Order lines need not sell any item both alone and in a bundle.
+_MEETINGS = (
+    ("bundle", "user_bundle", "bundle_item"),
+    ("user", "user_bundle", "user_item"),
+    ("item", "bundle_item", "user_item"),
+    ("user", "user_bundle", "users"),
+    ("bundle", "user_bundle", "bundles"),
+    ("item", "bundle_item", "items"),
+)
+_OVERRIDE = "or pass --allow-unmatched if that is right."
+
+
+def check_matching(
+    numbered: dict[str, Numbered], tables: Tables, declared: dict[str, int], from_orders: bool
+) -> None:
+    for kind, count in declared.items():
+        if numbered[kind].count > count:
+            names = numbered[kind].examples
+            strays = {
+                name: [i for i in ids if not i.isdigit() or int(i) >= count] for name, ids in names.items()
+            }
+            table = max(strays, key=lambda name: len(strays[name]))
+            raise InputError(
+                f"{tables.origin(table)} has {kind} IDs outside the {count:,} that the data_size file declares, "
+                f"such as {strays[table][:3]}. See whether its columns are swapped, {_OVERRIDE}"
+            )
+    for kind, first, second in _MEETINGS:
+        found = numbered[kind]
+        sizes = found.count_in(first), found.count_in(second)
+        if not all(sizes) or (from_orders and tables.origin(first) == tables.origin(second)):
+            continue
+        shared = found.count_in(first, second)
+        if shared < 0.5 * sizes[0] or shared < 0.5 * min(sizes):
+            for suspect, other in ((first, second), (second, first)):
+                _check_not_swapped(kind, suspect, other, shared / min(sizes), numbered, tables)
+        if shared <= 0.01 * min(sizes):
+            raise InputError(
+                f"{tables.origin(first)} and {tables.origin(second)} share {shared} {kind} IDs: one has "
+                f"{found.examples[first][:3]} and the other {found.examples[second][:3]}. "
+                f"Export both with the same IDs, {_OVERRIDE}"
+            )
+
+
+def _check_not_swapped(
+    kind: str, suspect: str, other: str, share: float, numbered: dict[str, Numbered], tables: Tables
+) -> None:
+    """Refuse a table whose opposite column fits `other` far better than its own does."""
+    if "_" not in suspect or share >= 0.5:
+        return
+    (opposite,) = set(ends(suspect)) - {kind}
+    examples = pa.array(numbered[opposite].examples[suspect], pa.string())
+    met: set[str] = set()
+    for batch in tables.scan(other, [kind]):
+        met.update(batch[kind].filter(pc.is_in(batch[kind], examples)).unique().to_pylist())
+    if len(met) > 0.9 * len(examples):
+        raise InputError(
+            f"{tables.origin(suspect)} seems to have its columns swapped: its {opposite} IDs, such as "
+            f"{sorted(met)[:3]}, are the {kind} IDs of {tables.origin(other)}. Swap them, {_OVERRIDE}"
+        )

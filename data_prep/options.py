@@ -1,0 +1,77 @@
+"""Every option of `prepare`, declared once. The command line is built from these fields."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from data_prep.errors import InputError, suggestion
+
+MAX_ID_BYTES = 1024
+MAX_LINE_BYTES = 4 << 20
+MAX_NODES = 2**31 - 1
+MIN_MEMORY_BYTES = 500 * 10**6
+
+
+def option(default: Any, description: str, **argument: Any) -> Any:
+    metadata = {"help": description, **argument}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class PrepareOptions:
+    table: dict[str, str] = option({}, "read a table from another file or folder", metavar="TABLE=PATH")
+    column: dict[str, str] = option({}, "read a column from another name", metavar="[TABLE.]COLUMN=NAME")
+    no_header: bool = option(False, "text files without our column names start with data")
+    encoding: str = option("utf-8", "the encoding of text files")
+    date_order: str | None = option(None, "how to read 01/02/2024", choices=("dmy", "mdy"))
+    where: str | None = option(None, "keep the interactions that meet this SQL condition", metavar="SQL")
+    since: str | None = option(None, "keep the interactions from this moment on", metavar="DATE")
+    sample_users: float | None = option(None, "keep this many users, or this share if below 1", type=float)
+    k_core: int = option(0, "keep the users and bundles that have this many pairs", type=int)
+    split: str = option("auto", "how to hold pairs out", choices=("auto", "given", "time", "last", "random"))
+    validation_share: float = option(0.1, "share of pairs for validation", type=float)
+    test_share: float = option(0.2, "share of pairs for the test", type=float)
+    validation_from: str | None = option(None, "where a time split starts validation", metavar="DATE")
+    test_from: str | None = option(None, "where a time split starts the test", metavar="DATE")
+    last: int = option(1, "pairs per user in each held-out part of --split last", type=int)
+    seed: int = option(0, "seed of the random split and the user sample", type=int)
+    keep_echo: bool = option(False, "train on item rows that give held-out bundles away, as papers do")
+    allow_unmatched: bool = option(False, "accept tables that share few or no IDs")
+    memory: str = option("4GB", "memory for the whole job, or for each Ray task")
+    partitions: int | None = option(None, "files per graph; by default, as --memory needs", type=int)
+
+    def __post_init__(self) -> None:
+        for name, declared in self.__dataclass_fields__.items():
+            choices, value = declared.metadata.get("choices"), getattr(self, name)
+            if choices and value is not None and value not in choices:
+                raise InputError(f"{name}={value} is unknown. {suggestion(value, choices)}")
+        shares = self.validation_share, self.test_share
+        rules = {
+            "--validation-share must be above 0, --test-share at least 0, and their sum below 1": (
+                shares[0] > 0 and shares[1] >= 0 and sum(shares) < 1
+            ),
+            "--sample-users must be above 0": self.sample_users is None or self.sample_users > 0,
+            "--last must be at least 1": self.last >= 1,
+            "--k-core and --seed must not be negative": min(self.k_core, self.seed) >= 0,
+            "--partitions must be from 1 to 10000": self.partitions is None or 1 <= self.partitions <= 10000,
+            "--memory must be at least 500MB": self.memory_bytes >= MIN_MEMORY_BYTES,
+            "--validation-from and --test-from go with --split time": (
+                self.split in ("auto", "time") or not (self.validation_from or self.test_from)
+            ),
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise InputError(f"{rule}.")
+        try:
+            "".encode(self.encoding)
+        except LookupError as error:
+            raise InputError(f"--encoding {self.encoding} is unknown. Try utf-16 or cp1252.") from error
+
+    @property
+    def memory_bytes(self) -> int:
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(I?)B?", self.memory.upper())
+        if not match:
+            raise InputError(f"--memory {self.memory} is not a size. Write it like 4GB or 800MB.")
+        return int(float(match[1]) * (1024 if match[3] else 1000) ** (2 + "MGT".index(match[2])))

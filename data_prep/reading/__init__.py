@@ -1,0 +1,1 @@
+"""One source file in, clean Arrow tables out."""

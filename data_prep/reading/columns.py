@@ -1,0 +1,99 @@
+"""Which columns each table has, and the names that they go by."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from data_prep.errors import InputError, suggestion
+
+ALIASES = {
+    "user_id": ("user", "customer_id"),
+    "bundle_id": ("bundle",),
+    "item_id": ("item", "product_id", "sku"),
+    "timestamp": ("time_stamp", "datetime", "event_time", "created_at", "order_date", "date", "time", "ts"),
+    "quantity": ("qty",),
+    "returned": ("is_return", "is_returned", "return", "refunded"),
+    "status": ("order_status", "line_type", "event_type", "type"),
+    "price": (),
+    "profit": (),
+    "available_from": (),
+    "available_to": (),
+    "title": ("titles", "name"),
+}
+GIVEN_SPLITS = ("user_bundle_train", "user_bundle_valid", "user_bundle_test")
+_PRODUCT = ("price", "profit", "available_from", "available_to", "title")
+# Required columns, then optional ones.
+TABLES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    **dict.fromkeys(("user_bundle", *GIVEN_SPLITS), (("user_id", "bundle_id"), ("timestamp",))),
+    "user_item": (("user_id", "item_id"), ("timestamp",)),
+    "bundle_item": (("bundle_id", "item_id"), ()),
+    "orders": (("user_id", "item_id"), ("bundle_id", "timestamp", "quantity", "returned", "status")),
+    "users": (("user_id",), ()),
+    "bundles": (("bundle_id",), _PRODUCT),
+    "items": (("item_id",), _PRODUCT),
+}
+NODE_TABLES = ("users", "bundles", "items")
+
+
+def squeeze(name: str) -> str:
+    """A name without its case, spacing and punctuation."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def tidy(name: str) -> str:
+    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Finds one table's columns among a file's."""
+
+    table: str
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+    renamed: dict[str, str]
+
+    @classmethod
+    def of(cls, table: str, mapping: dict[str, str]) -> "Columns":
+        renamed = {}
+        # A table's own mapping comes last, so that it wins.
+        for key, name in sorted(mapping.items(), key=lambda entry: "." in entry[0]):
+            scope, _, column = key.rpartition(".")
+            for word, choices in ((scope or table, TABLES), (column, ALIASES)):
+                if word not in choices:
+                    raise InputError(f"--column {key}: {word} is unknown. {suggestion(word, choices)}")
+            if scope in ("", table) or (scope == "user_bundle" and table in GIVEN_SPLITS):
+                renamed[column] = name
+        return cls(table, *TABLES[table], renamed)
+
+    def find(self, names: Iterable[str]) -> dict[str, int]:
+        """The position of each of our columns that is among `names`."""
+        squeezed = [squeeze(name) for name in names]
+        found: dict[str, int] = {}
+        for column in self.required + self.optional:
+            spellings = [self.renamed[column]] if column in self.renamed else []
+            spellings += [column, *ALIASES[column]]
+            if self.table in NODE_TABLES and column in self.required:
+                spellings.append("id")
+            taken = {squeeze(name) for other, name in self.renamed.items() if other != column}
+            for spelling in map(squeeze, spellings):
+                if spelling in squeezed and spelling not in taken:
+                    found[column] = squeezed.index(spelling)
+                    break
+        return found
+
+    def missing(self, names: Iterable[str]) -> list[str]:
+        found = self.find(names)
+        return [column for column in self.required if column not in found]
+
+    def require(self, names: list[str], file: object) -> dict[str, int]:
+        if missing := self.missing(names):
+            raise InputError(
+                f"{file} has no {missing[0]} column among {names[:20]}. "
+                f"Name it with --column {missing[0]}=NAME."
+            )
+        found = self.find(names)
+        for column, position in found.items():
+            if sum(squeeze(name) == squeeze(names[position]) for name in names) > 1:
+                raise InputError(f"{file} has two columns that could be {column}. Rename or remove one.")
+        return found

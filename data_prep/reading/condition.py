@@ -1,0 +1,78 @@
+"""The --where condition, tested on a file's own columns."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from data_prep.dataset import KINDS
+from data_prep.errors import InputError
+from data_prep.reading.columns import squeeze
+from data_prep.reading.files import SourceFile
+from data_prep.reading.values import MONTH_FIRST, plain, without_placeholders
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+
+def _column_names(tree: Any) -> Iterator[str]:
+    if isinstance(tree, dict):
+        yield from tree.get("column_names", [])[-1:]
+        tree = list(tree.values())
+    for branch in tree if isinstance(tree, list) else ():
+        yield from _column_names(branch)
+
+
+class Condition:
+    def __init__(self, file: SourceFile, connection: "DuckDBPyConnection") -> None:
+        self._file, self._connection = file, connection
+        self._query = f"SELECT coalesce(({file.options.where})::BOOLEAN, false) FROM batch"
+        tree = json.loads(connection.execute("SELECT json_serialize_sql(?)", [self._query]).fetchall()[0][0])
+        if tree["error"] or len(tree["statements"]) != 1:
+            raise InputError(f"--where is not one SQL condition ({tree.get('error_message')}). Check it.")
+        self.columns = set(_column_names(tree))
+
+    def test(self, batch: pa.RecordBatch, values: dict[str, pa.Array], kept: pa.Array) -> pa.Array | None:
+        """Which rows meet the condition, or None if the file lacks one of its columns."""
+        import duckdb
+
+        available = {squeeze(name): plain(batch[name]) for name in batch.schema.names}
+        available |= {f"{kind}id": values[kind] for kind in KINDS if kind in values}
+        if "timestamp" in values and "timestamp" in map(squeeze, self.columns):
+            available["timestamp"] = self._moments(values).cast(pa.timestamp("us"))
+        if not all(squeeze(name) in available for name in self.columns):
+            return None
+        used = {name: pc.if_else(kept, available[squeeze(name)], None) for name in self.columns}
+        try:
+            try:
+                return self._evaluate(used, kept)
+            except (duckdb.BinderException, duckdb.ConversionException):
+                # Text files have no types, and the condition treats some column as a number.
+                return self._evaluate({name: _as_numbers(column) for name, column in used.items()}, kept)
+        except duckdb.Error as error:
+            cause = str(error).splitlines()[0]
+            raise InputError(f"--where fails on {self._file.location} ({cause}). Check it.") from error
+
+    def _evaluate(self, columns: dict[str, pa.Array], kept: pa.Array) -> pa.Array:
+        # The extra column gives the table its length when the condition names none.
+        self._connection.register("batch", pa.table(columns | {" kept": kept}))
+        return self._connection.sql(self._query).to_arrow_table().column(0).combine_chunks()
+
+    def _moments(self, values: dict[str, pa.Array]) -> pa.Array:
+        other, order = values.get("timestamp" + MONTH_FIRST), self._file.options.date_order
+        if other is not None and not order:
+            raise InputError(f"--where needs the order of dates in {self._file.location}. Pass --date-order.")
+        month_first = other is not None and order == "mdy"
+        return pc.coalesce(other, values["timestamp"]) if month_first else values["timestamp"]
+
+
+def _as_numbers(column: pa.Array) -> pa.Array:
+    """The column as numbers, if every value is one."""
+    for number_type in (pa.int64(), pa.float64()) if pa.types.is_string(column.type) else ():
+        try:
+            return without_placeholders(column).cast(number_type)
+        except pa.ArrowInvalid:
+            continue
+    return column

@@ -1,0 +1,128 @@
+"""Finding a SOURCE's tables and their files."""
+
+import re
+from dataclasses import dataclass, field
+from urllib.parse import unquote
+
+from data_prep.dataset import KINDS
+from data_prep.errors import InputError, suggestion
+from data_prep.options import MAX_NODES, PrepareOptions
+from data_prep.reading.columns import GIVEN_SPLITS, TABLES, Columns, squeeze
+from data_prep.reading.files import SourceFile, format_of
+from data_prep.storage import Location
+
+_OTHER_NAMES = {
+    "user_bundle_tune": "user_bundle_valid",
+    "user_bundle_val": "user_bundle_valid",
+    "user_bundle_validation": "user_bundle_valid",
+    "user_bundles": "user_bundle",
+    "user_items": "user_item",
+    "bundle_items": "bundle_item",
+    "order_lines": "orders",
+    "item_titles": "items",
+}
+_TABLE_BY_NAME = {squeeze(name): _OTHER_NAMES.get(name, name) for name in (*TABLES, *_OTHER_NAMES)}
+
+
+@dataclass
+class Source:
+    files: dict[str, list[SourceFile]] = field(default_factory=dict)
+    # The benchmark layout declares its IDs as 0 to a count.
+    declared_counts: dict[str, int] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)
+
+    @property
+    def has_given_split(self) -> bool:
+        return GIVEN_SPLITS[0] in self.files
+
+
+def find_source(location: Location, options: PrepareOptions) -> Source:
+    if not location.exists():
+        raise InputError(f"{location} does not exist. Give the folder that holds your tables.")
+    source = Source()
+    named = {}
+    for table, path in options.table.items():
+        if squeeze(table) not in _TABLE_BY_NAME:
+            raise InputError(f"--table {table} is unknown. {suggestion(table, TABLES)}")
+        inside = "://" not in path and (location / path).exists()
+        named[_TABLE_BY_NAME[squeeze(table)]] = location / path if inside else Location.of(path)
+
+    places = dict(named)
+    for entry in [location] if location.is_file() else location.children():
+        if entry.name.startswith((".", "_", "~$")) or entry in named.values():
+            continue
+        name = _TABLE_BY_NAME.get(squeeze(entry.name.split(".")[0]))
+        readable = format_of(entry.name) or "." not in entry.name
+        if entry.name.lower().endswith("_data_size.txt"):
+            source.declared_counts = _declared_counts(entry)
+        elif name is None or name in named:
+            source.ignored.append(entry.name)
+        elif not readable:
+            raise InputError(f"{entry} is not Parquet, CSV, TSV or JSON Lines. Convert it, or move it away.")
+        elif name in places:
+            raise InputError(
+                f"Both {places[name]} and {entry} could be {name}. Pick with --table {name}=PATH."
+            )
+        else:
+            places[name] = entry
+
+    # A lone file, or a lone folder of parts, can only be order lines.
+    lone = [name for name in source.ignored if format_of(name) or "=" in name]
+    if location.is_file() and not places:
+        places["orders"], source.ignored = location, []
+    elif lone and not places.keys() & {"orders", "user_bundle", *GIVEN_SPLITS}:
+        if len(lone) == 1:
+            places["orders"] = location / lone[0]
+            source.ignored.remove(lone[0])
+        elif not places and all(re.search(r"=|\d", name) for name in lone):
+            places["orders"], source.ignored = location, []
+    _check_tables(set(places), location)
+    source.files = {table: _files(place, table, options) for table, place in places.items()}
+    return source
+
+
+def _check_tables(tables: set[str], location: Location) -> None:
+    given = tables & set(GIVEN_SPLITS)
+    if given and GIVEN_SPLITS[0] not in given:
+        raise InputError(f"{location} has {min(given)} but no user_bundle_train. Add it.")
+    if given and (both := tables & {"user_bundle", "orders"}):
+        raise InputError(f"{location} has both {min(both)} and user_bundle_train. Keep one of them.")
+    if not given and not tables & {"user_bundle", "orders"}:
+        raise InputError(
+            f"{location} has no user_bundle or orders table. Name its file with --table user_bundle=PATH."
+        )
+    if not tables & {"bundle_item", "orders"}:
+        raise InputError(f"{location} has no bundle_item table. Name its file with --table bundle_item=PATH.")
+
+
+def _files(place: Location, table: str, options: PrepareOptions) -> list[SourceFile]:
+    columns = Columns.of(table, options.column)
+    if place.is_file():
+        return [SourceFile(place, columns, options)]
+    files = []
+    for file in place.files():
+        steps = file.path[len(place.path) + 1 :].split("/")
+        if steps[0] in ("_delta_log", ".hoodie") or file.name.endswith(".metadata.json"):
+            raise InputError(
+                f"{place} is a lakehouse table, whose files include deleted rows. Export it first."
+            )
+        if any(step.startswith((".", "_")) and "=" not in step for step in steps):
+            continue
+        partitions = (map(unquote, step.split("=", 1)) for step in steps[:-1] if "=" in step)
+        constants = {
+            key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in partitions
+        }
+        files.append(SourceFile(file, columns, options, constants))
+    if not files:
+        raise InputError(f"{place} is missing or holds no files. Export {table} again.")
+    return files
+
+
+def _declared_counts(file: Location) -> dict[str, int]:
+    with file.open() as stream:
+        counts = [int(digits) for digits in re.findall(rb"\d+", stream.read(1000))]
+    if len(counts) < len(KINDS):
+        raise InputError(f"{file} should hold three numbers: users, bundles and items. Mend or remove it.")
+    if max(counts) > MAX_NODES:
+        raise InputError(f"{file} declares more than the limit of {MAX_NODES:,} IDs of a kind. Check it.")
+    return dict(zip(KINDS, counts, strict=False))

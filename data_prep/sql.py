@@ -1,0 +1,32 @@
+"""DuckDB, closed off from files and the network: pyarrow hands it every row."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+
+@contextmanager
+def database(memory_bytes: int | None = None) -> Iterator["DuckDBPyConnection"]:
+    import duckdb
+
+    with tempfile.TemporaryDirectory(prefix="hclbr-") as spill:
+        settings: dict[str, str | bool | int | float | list[str]] = {
+            "autoinstall_known_extensions": False,
+            "temp_directory": spill,
+        }
+        if memory_bytes:
+            settings |= {"memory_limit": f"{memory_bytes}B", "preserve_insertion_order": False}
+        with duckdb.connect(config=settings) as connection:
+            connection.execute(
+                "SET TimeZone='UTC'; SET enable_progress_bar=false; SET streaming_buffer_size='32MB';"
+                "SET python_enable_replacements=false; SET enable_external_access=false"
+            )
+            yield connection
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'

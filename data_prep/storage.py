@@ -1,0 +1,127 @@
+"""Paths on any file system that pyarrow opens."""
+
+import json
+import os
+import posixpath
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+from pyarrow import fs
+
+from data_prep.errors import InputError
+
+PathLike: TypeAlias = "str | os.PathLike[str] | Location"
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file or folder, local or remote. It can be sent to another process."""
+
+    filesystem: fs.FileSystem
+    path: str
+    scheme: str = ""
+
+    @classmethod
+    def of(cls, where: PathLike) -> "Location":
+        if isinstance(where, Location):
+            return where
+        text = os.fspath(where).removeprefix("file://")
+        if "://" not in text:
+            return cls(fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))
+        try:
+            filesystem, path = fs.FileSystem.from_uri(text)
+        except (pa.ArrowException, OSError) as error:
+            scheme = text.split("://")[0]
+            raise InputError(f"A {scheme}:// address cannot be opened ({error}). Check it.") from error
+        return cls(filesystem, path.rstrip("/"), text.split("://")[0] + "://")
+
+    def __str__(self) -> str:
+        # Never the URI as given, which may hold credentials.
+        return self.scheme + self.path
+
+    def __truediv__(self, name: str) -> "Location":
+        return self._at(posixpath.join(self.path, name))
+
+    def _at(self, path: str) -> "Location":
+        return Location(self.filesystem, path, self.scheme)
+
+    @property
+    def is_local(self) -> bool:
+        return not self.scheme
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Location":
+        return self._at(posixpath.dirname(self.path))
+
+    def _type(self) -> fs.FileType:
+        return self.filesystem.get_file_info(self.path).type
+
+    def exists(self) -> bool:
+        return self._type() != fs.FileType.NotFound
+
+    def is_file(self) -> bool:
+        return self._type() == fs.FileType.File
+
+    def _listing(self, recursive: bool) -> list[fs.FileInfo]:
+        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
+        return sorted(self.filesystem.get_file_info(selector), key=lambda entry: entry.path)
+
+    def children(self) -> list["Location"]:
+        return [self._at(entry.path) for entry in self._listing(recursive=False)]
+
+    def files(self) -> list["Location"]:
+        """Every file below this folder."""
+        return [self._at(entry.path) for entry in self._listing(recursive=True) if entry.is_file]
+
+    def open(self) -> pa.NativeFile:
+        return self.filesystem.open_input_file(self.path)
+
+    def create(self) -> pa.NativeFile:
+        if self.is_local:
+            self.filesystem.create_dir(self.parent.path)
+        return self.filesystem.open_output_stream(self.path, compression=None)
+
+    @contextmanager
+    def replace(self) -> Iterator[pa.NativeFile]:
+        """Write a file that appears whole or not at all."""
+        draft = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.tmp"
+        try:
+            with draft.create() as stream:
+                yield stream
+            draft.sync()
+            self.filesystem.move(draft.path, self.path)
+        finally:
+            draft.remove()
+
+    def sync(self) -> None:
+        """Put a local file on the disk, so that nothing points at it before it is there."""
+        if self.is_local:
+            with open(self.path, "rb") as file:
+                os.fsync(file.fileno())
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            if self.is_file():
+                self.filesystem.delete_file(self.path)
+            elif self.exists():
+                self.filesystem.delete_dir(self.path)
+
+    def copy_to(self, target: "Location") -> None:
+        with self.open() as source, target.create() as stream:
+            stream.upload(source, buffer_size=1 << 22)
+
+    def read_json(self) -> Any:
+        with self.open() as stream:
+            return json.loads(stream.read())
+
+    def write_json(self, value: Any) -> None:
+        with self.replace() as stream:
+            stream.write(json.dumps(value, indent=2).encode() + b"\n")
