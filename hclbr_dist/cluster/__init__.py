@@ -1,0 +1,1 @@
+"""Ray Train and Ray tasks. The only importer of Ray."""

@@ -1,0 +1,1 @@
+"""Graph shards, batches, and the blocks that the model computes over."""

@@ -1,0 +1,116 @@
+"""Training batches. A pair is drawn at its user's owner, where negatives and masks are local."""
+
+import numpy as np
+
+from data_prep.dataset import share
+from data_prep.errors import InputError
+from hclbr_dist.config import Config
+from hclbr_dist.graph.shards import Shard
+from hclbr_dist.model.losses import Batch
+from hclbr_dist.ops.lanes import kernel
+from hclbr_dist.ops.lists import Lists, contains, distinct, first_at_least, key_of, mix
+from hclbr_dist.sharding.team import Team
+
+# A longer history is searched for the shared negatives, not scanned.
+LONGEST_SCAN = 512
+
+
+class Batches:
+    """Goes through this worker's pairs in a new order on each pass. Nothing is kept between batches."""
+
+    def __init__(self, shard: Shard, config: Config, team: Team) -> None:
+        self._config, self._team, ownership = config, team, shard.ownership
+        self._users = share(ownership.counts["user"], team.rank, team.size)
+        self._history = shard.history(self._users)
+        self._first_bundle, self._bundles = ownership.first_node["bundle"], ownership.counts["bundle"]
+        self._node_count = ownership.node_count
+        if not all(team.gather(bool(self._history.lengths.any()))):
+            raise InputError(f"There are too few users to give {team.size} workers a pair each. Use fewer workers.")
+
+    def draw(self, step: int, pairs_seen: int) -> Batch:
+        config, team = self._config, self._team
+        rng = np.random.default_rng([config.seed, step, team.rank])
+        order_key = np.uint64(key_of(config.seed, team.rank))
+        rows, positive = _pairs(self._history, pairs_seen // team.size, config.batch_size, order_key)
+        negative = _negatives(self._history, rows, positive, rng.random(len(rows)), self._first_bundle, self._bundles)
+        shared_count = min(config.scl_negatives, self._bundles) if config.item_view and config.scl_weight else 0
+        shared = np.sort(rng.choice(self._bundles, shared_count, replace=False)).astype(np.int32) + self._first_bundle
+
+        drawn = np.concatenate([rows + self._users.start, positive, negative, shared], dtype=np.int32)
+        nodes, positions = distinct(drawn, self._node_count)
+        user_count = int(np.searchsorted(nodes, self._first_bundle))
+        chosen = _chosen(self._history.take(nodes[:user_count] - self._users.start), shared)
+        user, positive, negative, shared = np.split(positions, len(rows) * np.arange(1, 4))
+        return Batch(nodes, user_count, user, positive, negative, shared, chosen)
+
+
+@kernel
+def _shuffled(position: int, count: int, key: np.uint64) -> int:
+    """A keyed permutation of 0..count-1: a Feistel network, run again until it lands inside."""
+    half = 1
+    while 1 << 2 * half < count:
+        half += 1
+    while True:
+        left, right = position >> half, position & ((1 << half) - 1)
+        for turn in range(4):
+            left, right = right, left ^ int(np.int64(mix(np.uint64(right * 4 + turn) + key) >> np.uint64(64 - half)))
+        position = left << half | right
+        if position < count:
+            return position
+
+
+@kernel
+def _pairs(history: Lists, done: int, size: int, key: np.uint64) -> tuple[np.ndarray, np.ndarray]:
+    first, count = history.starts[0], np.int64(history.ends[-1] - history.starts[0])
+    rows, bundles = np.empty(size, np.int32), np.empty(size, np.int32)
+    for at in range(size):
+        passes, position = divmod(done + at, count)
+        edge = first + _shuffled(position, count, mix(key + np.uint64(passes)))
+        rows[at], bundles[at] = first_at_least(history.ends, 0, len(history.ends), edge + 1), history.values[edge]
+    return rows, bundles
+
+
+@kernel
+def _negatives(
+    history: Lists, rows: np.ndarray, positive: np.ndarray, draws: np.ndarray, first_bundle: int, bundles: int
+) -> np.ndarray:
+    """Uniform over the bundles that a user lacks: draw an index among them, and count past the known ones."""
+    negative = np.empty_like(positive)
+    for at in range(len(rows)):
+        start, known = history.starts[rows[at]], history.ends[rows[at]] - history.starts[rows[at]]
+        wanted = first_bundle + int(draws[at] * (bundles - known))
+        low, high = 0, np.int64(known)
+        while low < high:
+            middle = (low + high) // 2
+            if history.values[start + middle] - middle <= wanted:
+                low = middle + 1
+            else:
+                high = middle
+        # A user who has everything gets the positive again, which leaves no gradient.
+        negative[at] = wanted + low if known < bundles else positive[at]
+    return negative
+
+
+@kernel
+def _chosen(history: Lists, shared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    might_be_shared = np.zeros(1 << 15, np.bool_)
+    for bundle in shared:
+        might_be_shared[bundle & 0x7FFF] = True
+    room = 0
+    for user in range(len(history.starts)):
+        room += min(history.ends[user] - history.starts[user], len(shared))
+    users, places, count = np.empty(room, np.int64), np.empty(room, np.int64), 0
+    for user in range(len(history.starts)):
+        start, end = history.starts[user], history.ends[user]
+        if end - start > LONGEST_SCAN:
+            for place in range(len(shared)):
+                if contains(history.values, start, end, shared[place]):
+                    users[count], places[count] = user, place
+                    count += 1
+            continue
+        for at in range(start, end):
+            bundle = history.values[at]
+            if might_be_shared[bundle & 0x7FFF] and contains(shared, 0, len(shared), bundle):
+                users[count], places[count] = user, first_at_least(shared, 0, len(shared), bundle)
+                count += 1
+    return users[:count], places[:count]

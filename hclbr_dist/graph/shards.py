@@ -1,0 +1,94 @@
+"""A worker's part of the three graphs: the neighbours of its own nodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from data_prep.dataset import Dataset, Split, ends
+from data_prep.errors import InputError
+from hclbr_dist.ops.lists import Lists
+from hclbr_dist.sharding.ownership import Ownership
+from hclbr_dist.sharding.team import Team
+
+# Each graph's directed relations, in the order of their sources' rows.
+GRAPHS = {
+    "bundle_view": ("user_bundle", "bundle_user"),
+    "item_view": ("user_item", "item_user"),
+    "pooling": ("bundle_item",),
+}
+TRAINING, EVERYTHING = (Split.TRAIN,), tuple(Split)
+
+
+@dataclass
+class Graph:
+    """Sorted neighbour nodes for each of this worker's rows, and the degree of every node there is."""
+
+    offsets: np.ndarray
+    neighbours: np.ndarray
+    degrees: np.ndarray
+    # LightGCN weighs an edge by 1/sqrt(degree) at both ends; a mean, by 1/degree at one.
+    is_mean: bool
+
+    @property
+    def lists(self) -> Lists:
+        return Lists.from_offsets(self.offsets, self.neighbours)
+
+    def row_scale(self, nodes: np.ndarray | slice) -> np.ndarray:
+        degrees = np.maximum(self.degrees[nodes], 1, dtype=np.float32, casting="unsafe")
+        return np.reciprocal(degrees if self.is_mean else np.sqrt(degrees, out=degrees), out=degrees)
+
+    def column_scale(self, nodes: np.ndarray | slice | None) -> np.ndarray:
+        """For the given nodes, or for all."""
+        if self.is_mean:
+            return np.empty(0, np.float32)
+        return self._whole_scale if nodes is None else self.row_scale(nodes)
+
+    @cached_property
+    def _whole_scale(self) -> np.ndarray:
+        return self.row_scale(slice(None))
+
+
+class Shard:
+    """With a team of one, the whole graphs."""
+
+    def __init__(self, dataset: Dataset, splits: Sequence[Split], team: Team) -> None:
+        self.ownership = Ownership(dataset.counts, team)
+        self.graphs = {name: self._load(dataset, relations, splits) for name, relations in GRAPHS.items()}
+
+    def _load(self, dataset: Dataset, relations: Sequence[str], splits: Sequence[Split]) -> Graph:
+        ownership = self.ownership
+        degrees, offsets = np.zeros(ownership.node_count, np.int32), np.zeros(ownership.row_count + 1, np.int32)
+        # Pages that are never written cost nothing.
+        neighbours = np.empty(min(sum(dataset.edge_count(r, splits) for r in relations), 2**31 - 1), np.int32)
+        filled = 0
+        for relation in relations:
+            source, target = ends(relation)
+            for chunk in dataset.edge_chunks(relation, ownership.numbers(source), splits):
+                if not (count := len(chunk["source"])):
+                    continue
+                if filled + count > len(neighbours):
+                    raise InputError(f"One worker cannot hold its share of {relation}. Use more workers.")
+                np.add(chunk["target"], ownership.first_node[target], out=neighbours[filled : filled + count])
+                filled += count
+                counts = np.bincount(chunk["source"] - chunk["source"][0])
+                degrees[ownership.first_node[source] + chunk["source"][0] :][: len(counts)] += counts
+            offsets[1:][ownership.rows(source)] = degrees[ownership.nodes(source)]
+        np.cumsum(offsets, out=offsets)
+        return Graph(offsets, neighbours[:filled], ownership.team.sum(degrees), is_mean=len(relations) == 1)
+
+    def history(self, users: range) -> Lists:
+        """The bundle nodes of some of this worker's users."""
+        return self.graphs["bundle_view"].lists.take(self.ownership.rows("user", users))
+
+
+def read_lists(dataset: Dataset, relation: str, sources: range, splits: Sequence[Split]) -> Lists:
+    """The sorted targets of a run of sources, straight from the dataset."""
+    lengths, targets = np.zeros(len(sources), np.int32), [np.empty(0, np.int32)]
+    for chunk in dataset.edge_chunks(relation, sources, splits):
+        if len(chunk["source"]):
+            counts = np.bincount(chunk["source"] - chunk["source"][0])
+            lengths[chunk["source"][0] - sources.start :][: len(counts)] += counts
+            targets.append(chunk["target"])
+    return Lists.from_lengths(lengths, np.concatenate(targets))

@@ -1,0 +1,1 @@
+"""HCLBR: views and losses, over blocks."""

@@ -1,0 +1,1 @@
+"""Hot tensor operations. Numba kernels on a CPU, plain torch on any other device."""

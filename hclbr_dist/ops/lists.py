@@ -1,0 +1,184 @@
+"""Lists of node numbers, one for each row, and the integer work done on them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hclbr_dist.ops.lanes import kernel
+
+
+class Lists(NamedTuple):
+    """Row r is values[starts[r]:ends[r]], so rows can be picked and reordered without copying values."""
+
+    starts: np.ndarray
+    ends: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def from_offsets(cls, offsets: np.ndarray, values: np.ndarray) -> "Lists":
+        return cls(offsets[:-1], offsets[1:], values)
+
+    @classmethod
+    def from_lengths(cls, lengths: np.ndarray, values: np.ndarray) -> "Lists":
+        return cls.from_offsets(offsets_of(lengths), values)
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[int] | np.ndarray]) -> "Lists":
+        values = np.concatenate([np.empty(0, np.int32), *(np.asarray(row, np.int32) for row in rows)])
+        return cls.from_lengths(np.array([len(row) for row in rows], np.int32), values)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Lists"]) -> "Lists":
+        values = np.concatenate([part.packed().values for part in parts])
+        return cls.from_lengths(np.concatenate([part.lengths for part in parts]), values)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.ends - self.starts
+
+    def row(self, row: int) -> np.ndarray:
+        return self.values[self.starts[row] : self.ends[row]]
+
+    def take(self, rows: np.ndarray | slice) -> "Lists":
+        return Lists(self.starts[rows], self.ends[rows], self.values)
+
+    def packed(self) -> "Lists":
+        """The same rows, with just their values, in order."""
+        offsets = offsets_of(self.lengths)
+        values = np.empty(offsets[-1], self.values.dtype)
+        _pack(self.starts, self.ends, self.values, values)
+        return Lists.from_offsets(offsets, values)
+
+    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.repeat(np.arange(len(self.starts)), self.lengths), self.packed().values
+
+    def between(self, low: int, high: int) -> "Lists":
+        """The part of each sorted row from `low` up to `high`."""
+        return Lists(*_between(self.starts, self.ends, self.values, low, high), self.values)
+
+    def thinned(self, nodes: np.ndarray, key: int, rate: float) -> "Lists":
+        """Edge dropout. An edge's fate depends on its ends and the key alone, in either direction."""
+        values = np.empty(int(self.lengths.sum()) + 1, np.int32)
+        offsets = _thin(self.starts, self.ends, self.values, nodes, np.uint64(key), np.uint64(rate * 2**32), values)
+        return Lists.from_offsets(offsets, values[: offsets[-1]])
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int32 if lengths.sum() < 2**31 else np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def distinct(numbers: np.ndarray, bound: int) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted distinct numbers, all below `bound`, and where each given one stands among them."""
+    if bound <= 16 * len(numbers):
+        return _distinct_by_marking(numbers, bound)
+    keys = numbers.astype(np.int64) << 32
+    keys |= np.arange(len(keys))
+    keys.sort()
+    return _distinct_of_sorted(keys)
+
+
+def key_of(*numbers: int) -> int:
+    """One 63-bit key for a random choice that these numbers decide."""
+    key = 0
+    for number in numbers:
+        key = int(mix(np.uint64((key + number + 1) % 2**64))) >> 1
+    return key
+
+
+@kernel(inline="always")
+def mix(bits: np.uint64) -> np.uint64:
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+@kernel(inline="always")
+def first_at_least(values: np.ndarray, start: int, end: int, wanted: int) -> int:
+    low, high = np.int64(start), np.int64(end)
+    while low < high:
+        middle = (low + high) >> 1
+        if values[middle] < wanted:
+            low = middle + 1
+        else:
+            high = middle
+    return int(low)
+
+
+@kernel(inline="always")
+def contains(values: np.ndarray, start: int, end: int, wanted: int) -> bool:
+    at = first_at_least(values, start, end, wanted)
+    return at < end and values[at] == wanted
+
+
+@kernel
+def _pack(starts: np.ndarray, ends: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
+    filled = 0
+    for row in range(len(starts)):
+        for at in range(starts[row], ends[row]):
+            out[np.uint64(filled)] = values[np.uint64(at)]
+            filled += 1
+
+
+@kernel
+def _between(
+    starts: np.ndarray, ends: np.ndarray, values: np.ndarray, low: int, high: int
+) -> tuple[np.ndarray, np.ndarray]:
+    firsts, lasts = np.empty_like(starts), np.empty_like(ends)
+    for row in range(len(starts)):
+        firsts[row] = first_at_least(values, starts[row], ends[row], low)
+        lasts[row] = first_at_least(values, firsts[row], ends[row], high)
+    return firsts, lasts
+
+
+@kernel
+def _thin(
+    starts: np.ndarray,
+    ends: np.ndarray,
+    values: np.ndarray,
+    nodes: np.ndarray,
+    key: np.uint64,
+    threshold: np.uint64,
+    out: np.ndarray,
+) -> np.ndarray:
+    offsets = np.zeros(len(starts) + 1, np.int32)
+    filled = 0
+    for row in range(len(starts)):
+        node = np.int64(nodes[row])
+        for at in range(starts[row], ends[row]):
+            other = np.int64(values[np.uint64(at)])
+            edge = np.uint64(min(node, other) << 32 | max(node, other))
+            out[np.uint64(filled)] = other
+            filled += mix(edge ^ key) >> np.uint64(32) >= threshold
+        offsets[row + 1] = filled
+    return offsets
+
+
+@kernel
+def _distinct_by_marking(numbers: np.ndarray, bound: int) -> tuple[np.ndarray, np.ndarray]:
+    place = np.zeros(bound, np.int32)
+    for number in numbers:
+        place[np.uint64(number)] = 1
+    found, count = np.empty(min(bound, len(numbers)) + 1, np.int32), 0
+    for number in range(bound):
+        found[np.uint64(count)] = number
+        present, place[number] = place[number], count
+        count += present
+    positions = np.empty(len(numbers), np.int32)
+    for at in range(len(numbers)):
+        positions[at] = place[np.uint64(numbers[at])]
+    return found[:count], positions
+
+
+@kernel
+def _distinct_of_sorted(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    found, positions = np.empty(len(keys), np.int32), np.empty(len(keys), np.int32)
+    count, last = 0, -1
+    for key in keys:
+        count += key >> 32 != last
+        last = key >> 32
+        found[count - 1] = last
+        positions[key & 0xFFFFFFFF] = count - 1
+    return found[:count], positions

@@ -1,0 +1,102 @@
+"""Exact top-k of dot products, a tile at a time. Ties go to the lower number."""
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from hclbr_dist.ops.lanes import kernel, largest, load, records, thread_count
+from hclbr_dist.ops.lists import Lists, contains
+
+NOTHING = -1
+USERS_PER_TILE, SCORES_PER_TILE, LANES = 512, 1 << 20, 32
+Ranked = tuple[np.ndarray, np.ndarray]
+
+
+def unranked(users: int, k: int) -> Ranked:
+    return np.full((users, k), NOTHING, np.int32), np.full((users, k), -np.inf, np.float32)
+
+
+def top_k(users: Tensor, bundles: Tensor, k: int, known: Lists, numbers: np.ndarray | None = None) -> Ranked:
+    """Each user's best k bundles outside their sorted `known` list, and the scores.
+
+    `numbers`, ascending, names the rows of `bundles`. Places that cannot be filled hold NOTHING.
+    """
+    numbers = np.arange(len(bundles), dtype=np.int32) if numbers is None else numbers
+    best, scores = unranked(len(users), k)
+    buffer = torch.zeros(SCORES_PER_TILE + LANES)
+    for first in range(0, len(users), USERS_PER_TILE):
+        some = slice(first, first + USERS_PER_TILE)
+        count = len(best[some])
+        width = SCORES_PER_TILE // count // LANES * LANES
+        for start in range(0, len(bundles), width):
+            part = bundles[start : start + width]
+            tile = buffer[: count * len(part)].view(count, len(part))
+            if users.device.type == "cpu":
+                torch.mm(users[some], part.T, out=tile)
+            else:
+                tile.copy_(users[some] @ part.T)
+            arguments = buffer.numpy(), records(buffer, LANES), numbers[start : start + width], *known.take(some)
+            _merge((*arguments, best[some], scores[some]), thread_count())
+    return best, scores
+
+
+def top_k_of_lists(candidates: Lists, values: np.ndarray, k: int, known: Lists) -> Ranked:
+    """The same among each user's distinct candidates, whose scores are `values`."""
+    best, scores = unranked(len(candidates.starts), k)
+    _merge_lists(candidates, values.astype(np.float32, copy=False), known, best, scores)
+    return best, scores
+
+
+@kernel(inline="always")
+def offer(best: np.ndarray, scores: np.ndarray, number: int, score: np.float32) -> None:
+    """Put an entry into its place in a sorted top list, if it has one."""
+    place = len(best)
+    while place and (scores[place - 1] < score or (scores[place - 1] == score and best[place - 1] > number)):
+        place -= 1
+        if place + 1 < len(best):
+            best[place + 1], scores[place + 1] = best[place], scores[place]
+    if place < len(best):
+        best[place], scores[place] = number, score
+
+
+@kernel
+def _merge_rows(
+    tile: np.ndarray,
+    tile_lanes: np.ndarray,
+    numbers: np.ndarray,
+    known_starts: np.ndarray,
+    known_ends: np.ndarray,
+    known: np.ndarray,
+    best: np.ndarray,
+    scores: np.ndarray,
+    thread: int,
+    threads: int,
+) -> None:
+    width = len(numbers)
+    for user in range(len(best) * thread // threads, len(best) * (thread + 1) // threads):
+        first, own_best, own_scores = user * width, best[user], scores[user]
+        for group in range(first // LANES, (first + width - 1) // LANES + 1):
+            if largest(load(tile_lanes, group)) > own_scores[-1]:
+                for at in range(max(first, group * LANES), min(first + width, (group + 1) * LANES)):
+                    if tile[at] > own_scores[-1]:
+                        number = numbers[at - first]
+                        if not contains(known, known_starts[user], known_ends[user], number):
+                            offer(own_best, own_scores, number, tile[at])
+
+
+@kernel(parallel=True)
+def _merge(arguments: tuple, threads: int) -> None:
+    for thread in prange(threads):
+        _merge_rows(*arguments, np.int64(thread), threads)
+
+
+@kernel
+def _merge_lists(candidates: Lists, values: np.ndarray, known: Lists, best: np.ndarray, scores: np.ndarray) -> None:
+    for user in range(len(best)):
+        own_best, own_scores = best[user], scores[user]
+        for at in range(candidates.starts[user], candidates.ends[user]):
+            number = candidates.values[at]
+            if values[at] >= own_scores[-1] and values[at] > -np.inf:  # noqa: SIM102
+                if not contains(known.values, known.starts[user], known.ends[user], number):
+                    offer(own_best, own_scores, number, values[at])

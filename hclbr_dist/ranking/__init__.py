@@ -1,0 +1,1 @@
+"""From a stored state to ranked bundles and metrics."""

@@ -1,0 +1,1 @@
+"""Who owns a row, the exchange between workers, and the embedding tables."""

@@ -1,0 +1,171 @@
+"""The embedding tables with their optimiser, on every worker or split by row."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from data_prep.dataset import KINDS
+from hclbr_dist.ops.aggregate import Block
+from hclbr_dist.ops.lists import Lists, distinct, key_of
+from hclbr_dist.ops.rows import Rows, Workspace, allocate
+from hclbr_dist.ops.updates import adam, update_rows
+from hclbr_dist.sharding.ownership import Ownership, Route
+from hclbr_dist.sharding.team import Team
+
+ROWS_PER_SEED = 4096
+# Takes the rows that a step reads, and returns its loss.
+LossOf = Callable[[Rows], Tensor]
+
+
+class Tables(ABC):
+    """The user, bundle and item tables as one matrix, whose rows `ownership` describes."""
+
+    def __init__(self, ownership: Ownership, width: int, state_widths: dict[str, int]) -> None:
+        self.ownership, self.device = ownership, ownership.team.device
+        self.values = self._zeros(width)
+        self.state = {name: self._zeros(columns) for name, columns in state_widths.items()}
+        self.workspace = Workspace()
+
+    def _zeros(self, width: int) -> Tensor:
+        rows = self.ownership.row_count
+        return allocate(rows, width) if self.device.type == "cpu" else torch.zeros(rows, width, device=self.device)
+
+    def initialise(self, seed: int) -> None:
+        """Xavier normal. A row's values do not depend on who owns it."""
+        width = self.values.shape[1]
+        for kind in KINDS:
+            own, spread = self.ownership.numbers(kind), math.sqrt(2 / (self.ownership.counts[kind] + width))
+            for first in range(own.start - own.start % ROWS_PER_SEED, own.stop, ROWS_PER_SEED):
+                rng = np.random.default_rng(key_of(seed, KINDS.index(kind), first))
+                run = range(max(first, own.start), min(first + ROWS_PER_SEED, own.stop))
+                drawn = rng.standard_normal((run.stop - first, width), np.float32)[run.start - first :]
+                self.values[self.ownership.rows(kind, run)] = torch.from_numpy(drawn * np.float32(spread))
+
+    def reset_optimiser(self) -> None:
+        for state in self.state.values():
+            state.zero_()
+
+    @abstractmethod
+    def locate(self, nodes: list[np.ndarray], team: Team) -> tuple[list[np.ndarray], np.ndarray | None, Any]:
+        """Plan a step that reads `nodes`, without touching a row, so that it can be done ahead.
+
+        Returns where each node will be among the step's rows, those rows' nodes (None if they are simply
+        all nodes), and a ticket for `differentiate` and `update`.
+        """
+
+    @abstractmethod
+    def differentiate(self, ticket: Any, loss_of: LossOf) -> None:
+        """Compute the gradient of the workers' mean loss."""
+
+    @abstractmethod
+    def update(self, ticket: Any, step: int, rate: float, decay: float) -> None:
+        """Apply that gradient. `step` counts from 1."""
+
+
+class _Table(nn.Module):
+    def __init__(self, values: Tensor, gradient: Tensor, workspace: Workspace) -> None:
+        super().__init__()
+        self.values, self.gradient, self.workspace = nn.Parameter(values), gradient, workspace
+
+    def forward(self, loss_of: LossOf) -> Tensor:
+        return loss_of(Rows.of(self.values, self.workspace, self.gradient))
+
+
+class ReplicatedTables(Tables):
+    """Whole on every worker, under DistributedDataParallel, with Adam."""
+
+    def __init__(self, counts: dict[str, int], width: int, team: Team) -> None:
+        super().__init__(Ownership(counts, team.alone()), width, {"first_moment": width, "second_moment": width})
+        self._table = _Table(self.values, self._zeros(width), self.workspace)
+        self._model: nn.Module = self._table
+        if team.size > 1:
+            # Every worker draws or loads the same values.
+            self._model = nn.parallel.DistributedDataParallel(self._table, init_sync=False)
+
+    def locate(self, nodes: list[np.ndarray], team: Team) -> tuple[list[np.ndarray], None, None]:
+        return nodes, None, None
+
+    def differentiate(self, ticket: None, loss_of: LossOf) -> None:
+        self.workspace.reset()
+        self._model(loss_of).backward()
+
+    @property
+    def gradient(self) -> Tensor:
+        assert self._table.values.grad is not None
+        return self._table.values.grad
+
+    def update(self, ticket: None, step: int, rate: float, decay: float) -> None:
+        moments = self.state["first_moment"], self.state["second_moment"]
+        adam(self.values, self.gradient, moments, step, rate, decay)
+        if self.gradient.data_ptr() != self._table.gradient.data_ptr():
+            self._table.gradient.zero_()
+        self._table.values.grad = None
+
+
+@dataclass
+class Ticket:
+    route: Route
+    # The rows that were asked of this worker, the distinct ones among them, and each one's requests.
+    asked: np.ndarray
+    touched: np.ndarray
+    requests: Lists
+
+
+class ShardedTables(Tables):
+    """Split by row. Only the rows that a step touches travel, and only they are updated."""
+
+    def __init__(self, counts: dict[str, int], width: int, team: Team, in_transit: torch.dtype) -> None:
+        super().__init__(Ownership(counts, team), width, {"row_moment": 2})
+        self._in_transit = in_transit
+        self.gradients = torch.empty(0)
+
+    def locate(self, nodes: list[np.ndarray], team: Team) -> tuple[list[np.ndarray], np.ndarray, Ticket]:
+        wanted, positions = distinct(np.concatenate(nodes), self.ownership.node_count)
+        route = Route(self.ownership, wanted, team)
+        asked = self.ownership.rows_of(route.send(wanted))
+        touched, requests = asked, Block.picking(np.arange(len(asked), dtype=np.int32)).lists
+        if team.size > 1:
+            positions, wanted = route.places[positions], wanted[route.order]
+            # Each worker's rows come sorted, and a stable sort merges sorted runs.
+            order = np.argsort(asked, kind="stable").astype(np.int32)
+            starts = np.flatnonzero(np.diff(asked[order], prepend=-1, append=-1)).astype(np.int32)
+            touched, requests = asked[order[starts[:-1]]], Lists.from_offsets(starts, order)
+        located = np.split(positions, np.cumsum([len(part) for part in nodes[:-1]]))
+        return located, wanted, Ticket(route, asked, touched, requests)
+
+    def _buffer(self, rows: int) -> Tensor:
+        if self.device.type == "cpu":
+            return self.workspace.empty(rows, self.values.shape[1], self._in_transit)
+        return torch.empty(rows, self.values.shape[1], dtype=self._in_transit, device=self.device)
+
+    def _swap(self, rows: Tensor, sent: np.ndarray, received: np.ndarray) -> Tensor:
+        if self.ownership.team.size == 1:
+            return rows
+        out = self._buffer(int(received.sum()))
+        dist.all_to_all_single(out, rows, received.tolist(), sent.tolist())
+        return out
+
+    def differentiate(self, ticket: Ticket, loss_of: LossOf) -> None:
+        self.workspace.reset()
+        route, team = ticket.route, self.ownership.team
+        answers = self._buffer(len(ticket.asked))
+        Block.picking(ticket.asked).write(self.values, answers)
+        rows = self._swap(answers, route.received, route.sent)
+        gradient = self._buffer(len(rows)).zero_()
+        if self.device.type == "cpu":
+            (loss_of(Rows.of(rows.requires_grad_(), self.workspace, gradient)) / team.size).backward()
+        else:
+            (loss_of(Rows(rows.requires_grad_().float())) / team.size).backward()
+        assert rows.grad is not None
+        self.gradients = self._swap(rows.grad, route.sent, route.received)
+
+    def update(self, ticket: Ticket, step: int, rate: float, decay: float) -> None:
+        share = decay / self.ownership.team.size
+        update_rows(self.values, self.state["row_moment"], ticket.touched, ticket.requests, self.gradients, rate, share)

@@ -1,0 +1,1 @@
+"""The loop and the pipeline around it. Needs no Ray."""
