@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from data_prep.errors import InputError
+from data_prep.idmap import IdMap
 from data_prep.storage import Location, PathLike
 
 FORMAT = "hclbr-dataset"
@@ -129,12 +130,5 @@ class Dataset:
                 keep &= (source >= sources.start) & (source < sources.stop)
                 yield {name: table[name].to_numpy()[keep] for name in columns}
 
-    def ids(self, kind: str) -> pa.ChunkedArray:
-        """Every ID of a kind, as text. An ID's position is its number."""
-        return self._parquet(id_file(self.folder, kind)).read(["id"])["id"]
-
-    def attributes(self, kind: str) -> pa.Table | None:
-        """The attribute rows of a kind, with their `number`, if the source had any."""
-        if kind not in self.manifest["attributes"]:
-            return None
-        return self._parquet(attribute_file(self.folder, kind)).read()
+    def id_map(self, kind: str) -> IdMap:
+        return IdMap(id_file(self.folder, kind))

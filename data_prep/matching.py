@@ -20,15 +20,11 @@ _MEETINGS = (
 _OVERRIDE = "or pass --allow-unmatched if that is right."
 
 
-def check_matching(
-    numbered: dict[str, Numbered], tables: Tables, declared: dict[str, int], from_orders: bool
-) -> None:
+def check_matching(numbered: dict[str, Numbered], tables: Tables, declared: dict[str, int], from_orders: bool) -> None:
     for kind, count in declared.items():
         if numbered[kind].count > count:
             names = numbered[kind].examples
-            strays = {
-                name: [i for i in ids if not i.isdigit() or int(i) >= count] for name, ids in names.items()
-            }
+            strays = {name: [i for i in ids if not i.isdigit() or int(i) >= count] for name, ids in names.items()}
             table = max(strays, key=lambda name: len(strays[name]))
             raise InputError(
                 f"{tables.origin(table)} has {kind} IDs outside the {count:,} that the data_size file declares, "

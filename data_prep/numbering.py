@@ -95,9 +95,7 @@ def _register_numbers(connection: "DuckDBPyConnection", folder: Location, kind: 
     def batches() -> Iterator[pa.RecordBatch]:
         first = 0
         for batch in pq.ParquetFile(id_file(folder, kind).open()).iter_batches(SCAN_ROWS, columns=["id"]):
-            yield batch.append_column(
-                "number", pa.array(np.arange(first, first + len(batch), dtype=np.int32))
-            )
+            yield batch.append_column("number", pa.array(np.arange(first, first + len(batch), dtype=np.int32)))
             first += len(batch)
 
     schema = pa.schema({"id": pa.string(), "number": pa.int32()})
@@ -114,9 +112,7 @@ def number_edges(
         connection.register("edges", tables.scan(relation))
         for kind in (source, target):
             _register_numbers(connection, folder, kind)
-        moment = (
-            f", coalesce(timestamp, {NO_MOMENT})::BIGINT AS timestamp" if relation in tables.dated else ""
-        )
+        moment = f", coalesce(timestamp, {NO_MOMENT})::BIGINT AS timestamp" if relation in tables.dated else ""
         rows = connection.sql(f"""
             SELECT sources.number AS source, targets.number AS target, split {moment}
             FROM edges JOIN {source}_numbers sources ON edges."{source}" = sources.id

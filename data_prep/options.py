@@ -1,7 +1,7 @@
-"""Every option of `prepare`, declared once. The command line is built from these fields."""
+"""Every option of `prepare` and `synth`, declared once. The command line is built from these fields."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from data_prep.errors import InputError, suggestion
@@ -17,6 +17,16 @@ def option(default: Any, description: str, **argument: Any) -> Any:
     if isinstance(default, dict):
         return field(default_factory=dict, metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def check_options(options: Any, rules: dict[str, bool]) -> None:
+    for name, declared in options.__dataclass_fields__.items():
+        choices, value = declared.metadata.get("choices"), getattr(options, name)
+        if choices and value is not None and value not in choices:
+            raise InputError(f"{name}={value} is unknown. {suggestion(value, choices)}")
+    for rule, holds in rules.items():
+        if not holds:
+            raise InputError(f"{rule}.")
 
 
 @dataclass(frozen=True)
@@ -43,10 +53,6 @@ class PrepareOptions:
     partitions: int | None = option(None, "files per graph; by default, as --memory needs", type=int)
 
     def __post_init__(self) -> None:
-        for name, declared in self.__dataclass_fields__.items():
-            choices, value = declared.metadata.get("choices"), getattr(self, name)
-            if choices and value is not None and value not in choices:
-                raise InputError(f"{name}={value} is unknown. {suggestion(value, choices)}")
         shares = self.validation_share, self.test_share
         rules = {
             "--validation-share must be above 0, --test-share at least 0, and their sum below 1": (
@@ -61,9 +67,7 @@ class PrepareOptions:
                 self.split in ("auto", "time") or not (self.validation_from or self.test_from)
             ),
         }
-        for rule, holds in rules.items():
-            if not holds:
-                raise InputError(f"{rule}.")
+        check_options(self, rules)
         try:
             "".encode(self.encoding)
         except LookupError as error:
@@ -75,3 +79,20 @@ class PrepareOptions:
         if not match:
             raise InputError(f"--memory {self.memory} is not a size. Write it like 4GB or 800MB.")
         return int(float(match[1]) * (1024 if match[3] else 1000) ** (2 + "MGT".index(match[2])))
+
+
+@dataclass(frozen=True)
+class SynthOptions:
+    users: int = option(4_000, "number of users", type=int)
+    bundles: int = option(2_000, "number of bundles", type=int)
+    items: int = option(6_000, "number of items", type=int)
+    user_bundle: int | None = option(None, "user-bundle rows; 12 a user by default", type=int)
+    user_item: int | None = option(None, "user-item rows; 20 a user by default", type=int)
+    bundle_item: int | None = option(None, "bundle-item rows; 8 a bundle by default", type=int)
+    seed: int = option(0, "the same seed gives the same catalogue", type=int)
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            value, least = getattr(self, declared.name), declared.name not in ("seed", "user_item")
+            if value is not None and not least <= value <= (2**40 if "_" in declared.name else MAX_NODES):
+                raise InputError(f"--{declared.name.replace('_', '-')} {value} is out of range. Check it.")

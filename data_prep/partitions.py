@@ -65,9 +65,7 @@ def distinct(edges: Arrays, with_moments: bool = False) -> Arrays:
     keys = keys[order]
     starts = np.flatnonzero(_first_of_each_pair(keys))
     # An undated repeat must not hide a date: shifted by one, NO_MOMENT wraps round to the latest.
-    return _unpacked(keys[starts]) | {
-        "timestamp": np.minimum.reduceat(edges["timestamp"][order] - 1, starts) + 1
-    }
+    return _unpacked(keys[starts]) | {"timestamp": np.minimum.reduceat(edges["timestamp"][order] - 1, starts) + 1}
 
 
 @dataclass(frozen=True)
@@ -167,6 +165,4 @@ class Partitions:
             degrees = np.diff(starts, append=len(sources))
             tally.hubs[relation] = int(degrees.max()), -int(sources[starts[degrees.argmax()]])
             tally.sums[f"{relation} sources"] += len(starts)
-            tally.sums[f"{relation} cold"] += int(
-                np.count_nonzero(np.minimum.reduceat(edges["split"], starts))
-            )
+            tally.sums[f"{relation} cold"] += int(np.count_nonzero(np.minimum.reduceat(edges["split"], starts)))

@@ -1,11 +1,9 @@
 """`prepare`: the stages in order, and a dataset that appears whole or not at all."""
 
 import hashlib
-import os
 import re
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -26,10 +24,9 @@ from data_prep.staging import stage_file
 from data_prep.storage import Location, PathLike
 from data_prep.summary import graph_facts
 from data_prep.tables import Cutter, gather
+from data_prep.tasks import Map, core_count, in_threads
 
 T = TypeVar("T")
-# Runs tasks, up to a number at once on each machine, and yields their results in order.
-Map = Callable[[Sequence[Callable[[], Any]], int], Iterator[Any]]
 
 # The split and the echo are judged on the rows of this many users, fewer if their rows would be too many.
 SAMPLE_USERS = 100_000
@@ -37,14 +34,6 @@ SAMPLE_ROWS = 2_000_000
 BYTES_PER_PARTITION_ROW = 150
 MOST_ROWS_PER_PARTITION = 4_000_000
 _OWN_NAMES = re.compile(r"data-[0-9a-f]{12}|\.manifest\.json\..*\.tmp")
-
-
-def in_threads(tasks: Sequence[Callable[[], T]], at_once: int) -> Iterator[T]:
-    pool = ThreadPoolExecutor(at_once)
-    try:
-        yield from pool.map(lambda task: task(), tasks)
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def prepare(
@@ -89,10 +78,8 @@ class _Preparation:
         self.scratch = folder / "scratch"
         # Python, Arrow and buffers in flight need the rest.
         self.memory = options.memory_bytes // 2
-        self.threads = max(1, min(len(os.sched_getaffinity(0)), self.memory // (250 * 10**6)))
-        self.partition_rows = min(
-            MOST_ROWS_PER_PARTITION, self.memory // self.threads // BYTES_PER_PARTITION_ROW
-        )
+        self.threads = max(1, min(core_count(), self.memory // (250 * 10**6)))
+        self.partition_rows = min(MOST_ROWS_PER_PARTITION, self.memory // self.threads // BYTES_PER_PARTITION_ROW)
 
     def _each(self, label: str, tasks: Sequence[Callable[[], T]], light: bool = False) -> list[T]:
         """Run a stage. One that is not `light` uses all the cores and memory in each task."""
@@ -101,15 +88,11 @@ class _Preparation:
     def run(self) -> dict[str, Any]:
         source, options, folder = self.source, self.options, self.folder
         files = [file for table in source.files.values() for file in table]
-        staged = self._each(
-            "Reading files", [partial(stage_file, f, self.scratch) for f in files], light=True
-        )
+        staged = self._each("Reading files", [partial(stage_file, f, self.scratch) for f in files], light=True)
         (tables,) = self._each("Cutting", [Cutter(gather(staged, options), options, self.scratch).run])
 
         declared = {} if options.sample_users or options.k_core > 1 else source.declared_counts
-        tasks = [
-            partial(number_ids, kind, tables, declared.get(kind, 0), folder, self.memory) for kind in KINDS
-        ]
+        tasks = [partial(number_ids, kind, tables, declared.get(kind, 0), folder, self.memory) for kind in KINDS]
         numbered = dict(zip(KINDS, self._each("Numbering IDs", tasks), strict=True))
         counts = {kind: found.count for kind, found in numbered.items()}
         if not numbered["user"].rows.get("user_bundle"):
@@ -128,15 +111,11 @@ class _Preparation:
 
         rows = numbered["user"].rows | numbered["item"].rows
         largest = max(rows.get(relation, 0) for relation in RELATIONS)
-        partitions = Partitions(
-            folder, self.scratch, counts, options.partitions or -(-largest // self.partition_rows)
-        )
+        partitions = Partitions(folder, self.scratch, counts, options.partitions or -(-largest // self.partition_rows))
         self._each(
             "Numbering edges",
             [
-                partial(
-                    number_edges, r, tables, folder, partitions.shuffle(r), self.memory, self.partition_rows
-                )
+                partial(number_edges, r, tables, folder, partitions.shuffle(r), self.memory, self.partition_rows)
                 for r in RELATIONS
             ],
         )
@@ -165,6 +144,7 @@ class _Preparation:
             "folder": folder.name,
             "fingerprint": hashlib.sha256(str(identity).encode()).hexdigest()[:16],
             "partitions": partitions.parts,
+            "dated": "user_bundle" in tables.dated,
             "counts": counts,
             "integer_ids": [kind for kind, found in numbered.items() if found.fits_int64],
             "edges": edges,
@@ -173,9 +153,7 @@ class _Preparation:
             "summary": graph_facts(tally, counts, edges, folder)
             | {
                 "echo": asdict(heard) | {"found": heard.found, "kept": options.keep_echo},
-                "withheld": {
-                    why: n for why in ("withheld as future", "withheld as echo") if (n := tally.sums[why])
-                },
+                "withheld": {why: n for why in ("withheld as future", "withheld as echo") if (n := tally.sums[why])},
                 "rows_read": dict(tables.rows_read),
                 "dropped": {table: dict(+reasons) for table, reasons in tables.dropped.items() if +reasons},
                 "notes": self._notes(rule, bool(edges["user_item"]) and "user_item" not in tables.dated),
@@ -200,9 +178,7 @@ class _Preparation:
         return notes
 
 
-def _judge(
-    partitions: Partitions, users: int, source: Source, options: PrepareOptions
-) -> tuple[SplitRule, echo.Echo]:
+def _judge(partitions: Partitions, users: int, source: Source, options: PrepareOptions) -> tuple[SplitRule, echo.Echo]:
     pairs = distinct(partitions.sample("user_bundle", users), with_moments=True)
     rule = choose_rule(pairs, source.has_given_split, GIVEN_SPLITS[1] not in source.files, options)
     pairs["split"] = rule.assign(pairs)

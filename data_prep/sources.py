@@ -60,9 +60,7 @@ def find_source(location: Location, options: PrepareOptions) -> Source:
         elif not readable:
             raise InputError(f"{entry} is not Parquet, CSV, TSV or JSON Lines. Convert it, or move it away.")
         elif name in places:
-            raise InputError(
-                f"Both {places[name]} and {entry} could be {name}. Pick with --table {name}=PATH."
-            )
+            raise InputError(f"Both {places[name]} and {entry} could be {name}. Pick with --table {name}=PATH.")
         else:
             places[name] = entry
 
@@ -88,9 +86,7 @@ def _check_tables(tables: set[str], location: Location) -> None:
     if given and (both := tables & {"user_bundle", "orders"}):
         raise InputError(f"{location} has both {min(both)} and user_bundle_train. Keep one of them.")
     if not given and not tables & {"user_bundle", "orders"}:
-        raise InputError(
-            f"{location} has no user_bundle or orders table. Name its file with --table user_bundle=PATH."
-        )
+        raise InputError(f"{location} has no user_bundle or orders table. Name its file with --table user_bundle=PATH.")
     if not tables & {"bundle_item", "orders"}:
         raise InputError(f"{location} has no bundle_item table. Name its file with --table bundle_item=PATH.")
 
@@ -103,15 +99,11 @@ def _files(place: Location, table: str, options: PrepareOptions) -> list[SourceF
     for file in place.files():
         steps = file.path[len(place.path) + 1 :].split("/")
         if steps[0] in ("_delta_log", ".hoodie") or file.name.endswith(".metadata.json"):
-            raise InputError(
-                f"{place} is a lakehouse table, whose files include deleted rows. Export it first."
-            )
+            raise InputError(f"{place} is a lakehouse table, whose files include deleted rows. Export it first.")
         if any(step.startswith((".", "_")) and "=" not in step for step in steps):
             continue
         partitions = (map(unquote, step.split("=", 1)) for step in steps[:-1] if "=" in step)
-        constants = {
-            key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in partitions
-        }
+        constants = {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in partitions}
         files.append(SourceFile(file, columns, options, constants))
     if not files:
         raise InputError(f"{place} is missing or holds no files. Export {table} again.")

@@ -60,9 +60,7 @@ class SplitRule:
             size * held_share + uniform(pairs["source"], 2 * self.options.seed), size - self.keeps_history
         )
         held = held.astype(np.int64)
-        test = (held * test_share / held_share + uniform(pairs["source"], 2 * self.options.seed + 1)).astype(
-            np.int64
-        )
+        test = (held * test_share / held_share + uniform(pairs["source"], 2 * self.options.seed + 1)).astype(np.int64)
         return _from_the_end(later, held - test, test)
 
     def item_cutoffs(self, pairs: Arrays, users: range) -> np.ndarray | None:
@@ -102,9 +100,7 @@ def choose_rule(sample: Arrays, given: bool, lacks_validation: bool, options: Pr
     if method == "given" and not given:
         raise InputError("--split given needs user_bundle_train and user_bundle_valid. Add them.")
     if given and method in ("auto", "given"):
-        reason = "the source has one" + (
-            ", and validation is drawn from training" if lacks_validation else ""
-        )
+        reason = "the source has one" + (", and validation is drawn from training" if lacks_validation else "")
         return SplitRule("given", reason, options, lends_validation=lacks_validation)
 
     moments = sample.get("timestamp", np.empty(0, np.int64))
@@ -122,17 +118,13 @@ def choose_rule(sample: Arrays, given: bool, lacks_validation: bool, options: Pr
         users = len(np.intersect1d(*(sample["source"][split == s] for s in (Split.TRAIN, Split.VALIDATION))))
         leaves = f"leaves {users:,} validation users with a history"
         if method == "time" or users >= ENOUGH_USERS:
-            reason = (
-                reason if method == "time" else "there are timestamps, and it leaves enough to validate on"
-            )
+            reason = reason if method == "time" else "there are timestamps, and it leaves enough to validate on"
             return SplitRule("time", reason, options, *starts)
         reason = f"a time split {leaves}, and {ENOUGH_USERS} are needed"
     rule = SplitRule("random", reason, options)
     if (rule.assign(sample) == Split.VALIDATION).any():
         return rule
-    return SplitRule(
-        "random", f"{reason}; users have too few pairs to keep one each", options, keeps_history=False
-    )
+    return SplitRule("random", f"{reason}; users have too few pairs to keep one each", options, keeps_history=False)
 
 
 def _time_cutoffs(moments: np.ndarray, options: PrepareOptions) -> tuple[int, int]:

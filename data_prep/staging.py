@@ -84,9 +84,7 @@ class _Stager:
         if self.table in NODE_TABLES:
             return [name for name in names if squeeze(name)]
         in_condition = set(map(squeeze, self.condition.columns if self.condition else ()))
-        return [
-            name for at, name in enumerate(names) if at in found.values() or squeeze(name) in in_condition
-        ]
+        return [name for at, name in enumerate(names) if at in found.values() or squeeze(name) in in_condition]
 
     def stage(self, batch: pa.RecordBatch) -> Iterator[tuple[str, pa.RecordBatch]]:
         self.staged.rows += len(batch)
@@ -135,9 +133,7 @@ class _Stager:
         if not repeats.true_count:
             return raw
         # A later file may bring its byte-order mark along.
-        repeats = _all(
-            [pc.equal(pc.utf8_ltrim(raw[name], "\ufeff"), names[found[name]]) for name in required]
-        )
+        repeats = _all([pc.equal(pc.utf8_ltrim(raw[name], "\ufeff"), names[found[name]]) for name in required])
         self._drop("repeated header", repeats)
         return {name: pc.if_else(repeats, "", column) for name, column in raw.items()}
 

@@ -2,24 +2,16 @@
 
 from typing import Any
 
-import pyarrow.parquet as pq
+import numpy as np
 
 from data_prep.dataset import RELATIONS, ends, id_file, reverse
+from data_prep.idmap import IdMap
 from data_prep.partitions import Tally
 from data_prep.storage import Location
 
 # An ID dominates when it has this share of a graph's edges, and this many times the mean degree.
 DOMINANT_SHARE = 0.05
 DOMINANT_FACTOR = 20
-
-
-def _id_of(folder: Location, kind: str, number: int) -> str:
-    file = pq.ParquetFile(id_file(folder, kind).open())
-    for group in range(file.num_row_groups):
-        if number < (rows := file.metadata.row_group(group).num_rows):
-            break
-        number -= rows
-    return file.read_row_group(group, ["id"])["id"][number].as_py()
 
 
 def graph_facts(
@@ -35,10 +27,8 @@ def graph_facts(
             unconnected = counts[kind] - sums[f"{relation} sources"]
             degrees[relation] = {"mean": round(mean, 2), "max": degree, "with_none": unconnected}
             if degree >= max(DOMINANT_SHARE * total, DOMINANT_FACTOR * mean):
-                hub = _id_of(folder, kind, -negated)
-                dominant.append(
-                    {"kind": kind, "id": hub, "graph": forward, "share": round(degree / total, 4)}
-                )
+                hub = IdMap(id_file(folder, kind)).ids(np.array([-negated]))[0].as_py()
+                dominant.append({"kind": kind, "id": hub, "graph": forward, "share": round(degree / total, 4)})
     repeats = sums["user_bundle repeats"]
     return {
         "degrees": degrees,
@@ -63,22 +53,14 @@ def describe(manifest: dict[str, Any]) -> str:
         )
     lines.append(f"Split: {split['method']}, because {split['reason']}")
     lines += [
-        f"  {part} from {split[f'{part}_from']} UTC"
-        for part in ("validation", "test")
-        if f"{part}_from" in split
+        f"  {part} from {split[f'{part}_from']} UTC" for part in ("validation", "test") if f"{part}_from" in split
     ]
     lines.append(
         f"Held out with no training pair: {summary['cold_users']:,} users, {summary['cold_bundles']:,} bundles"
     )
     lines.append(f"Repeats: {summary['repeat_share']:.1%} of user-bundle rows")
     echo = summary["echo"]
-    verdict = (
-        "none"
-        if not echo["found"]
-        else "found and kept, so metrics are inflated"
-        if echo["kept"]
-        else "found"
-    )
+    verdict = "none" if not echo["found"] else "found and kept, so metrics are inflated" if echo["kept"] else "found"
     lines.append(
         f"Echo: {verdict}. Users' items cover {echo['own_bundles']:.1%} of their training bundles "
         f"and {echo['other_bundles']:.1%} of others'"

@@ -6,7 +6,6 @@ Everything about a node is a hash of its index, so nothing is held for all nodes
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
 from functools import partial
 
 import numpy as np
@@ -16,7 +15,7 @@ import pyarrow.parquet as pq
 
 from data_prep.errors import InputError
 from data_prep.hashing import uniform
-from data_prep.options import MAX_NODES, option
+from data_prep.options import SynthOptions
 from data_prep.progress import tracked
 from data_prep.storage import Location, PathLike
 
@@ -27,23 +26,6 @@ LAUNCHED_SHARE = 0.2
 # The share of picks that ignore the user's tastes.
 STRAY_SHARE = 0.1
 _MARK = {b"made_by": b"hclbr synth"}
-
-
-@dataclass(frozen=True)
-class SynthOptions:
-    users: int = option(4_000, "number of users", type=int)
-    bundles: int = option(2_000, "number of bundles", type=int)
-    items: int = option(6_000, "number of items", type=int)
-    user_bundle: int | None = option(None, "user-bundle rows; 12 a user by default", type=int)
-    user_item: int | None = option(None, "user-item rows; 20 a user by default", type=int)
-    bundle_item: int | None = option(None, "bundle-item rows; 8 a bundle by default", type=int)
-    seed: int = option(0, "the same seed gives the same catalogue", type=int)
-
-    def __post_init__(self) -> None:
-        for declared in fields(self):
-            value, least = getattr(self, declared.name), declared.name not in ("seed", "user_item")
-            if value is not None and not least <= value <= (2**40 if "_" in declared.name else MAX_NODES):
-                raise InputError(f"--{declared.name.replace('_', '-')} {value} is out of range. Check it.")
 
 
 def synth(source: PathLike, options: SynthOptions | None = None) -> Location:
@@ -120,9 +102,7 @@ class _Catalogue:
         """When in the year a bundle goes on sale. Most are there from the start."""
         return np.maximum(self._trait(bundles, 2) / LAUNCHED_SHARE - (1 / LAUNCHED_SHARE - 1), 0) * 0.95
 
-    def _pick(
-        self, tastes: np.ndarray, products: int, exponent: float, rng: np.random.Generator
-    ) -> np.ndarray:
+    def _pick(self, tastes: np.ndarray, products: int, exponent: float, rng: np.random.Generator) -> np.ndarray:
         stray = rng.random(len(tastes)) < STRAY_SHARE
         tastes = np.where(stray, rng.integers(self.tastes, size=len(tastes)), tastes)
         in_taste = (products - tastes - 1) // self.tastes + 1
@@ -139,9 +119,7 @@ class _Catalogue:
         """Exactly `rows` distinct pairs. `draw` gives a target for each source."""
         weights = np.minimum(1 + rng.pareto(1.8, len(sources)), 200)
         indices = np.arange(sources.start, sources.stop)
-        degrees = rng.multinomial(max(rows - len(sources), 0), weights / weights.sum()) + (
-            rows >= len(sources)
-        )
+        degrees = rng.multinomial(max(rows - len(sources), 0), weights / weights.sum()) + (rows >= len(sources))
         keys = np.empty(0, np.int64)
         for attempt in itertools.count():
             left = np.repeat(indices, degrees)
@@ -178,9 +156,7 @@ class _Catalogue:
 
     def _bundle_item(self, bundles: range, rows: int, rng: np.random.Generator) -> pa.Table:
         items = self.options.items
-        left, right = self._edges(
-            bundles, rows, items, rng, lambda b: self._pick(b % self.tastes, items, 0.5, rng)
-        )
+        left, right = self._edges(bundles, rows, items, rng, lambda b: self._pick(b % self.tastes, items, 0.5, rng))
         return pa.table({"bundle_id": _ids("b", left), "item_id": _ids("i", right)})
 
     def _users(self, users: range, rows: int, rng: np.random.Generator) -> pa.Table:
@@ -191,9 +167,7 @@ class _Catalogue:
         return pa.table(
             {
                 "user_id": _ids("u", indices),
-                "age": np.clip(20 + 45 * taste / self.tastes + rng.normal(0, 4, rows), 16, 90).astype(
-                    np.int64
-                ),
+                "age": np.clip(20 + 45 * taste / self.tastes + rng.normal(0, 4, rows), 16, 90).astype(np.int64),
                 "gender": np.array(["f", "m"])[np.where(typical[0], taste % 2, rng.integers(2, size=rows))],
                 "region": regions[np.where(typical[1], taste // 2 % 4, rng.integers(4, size=rows))],
             }
@@ -213,9 +187,7 @@ class _Catalogue:
         )
 
     def _bundles(self, bundles: range, rows: int, rng: np.random.Generator) -> pa.Table:
-        launches = YEAR_START + (self._launch(np.arange(bundles.start, bundles.stop)) * YEAR_SECONDS).astype(
-            np.int64
-        )
+        launches = YEAR_START + (self._launch(np.arange(bundles.start, bundles.stop)) * YEAR_SECONDS).astype(np.int64)
         table = self._products("bundle", bundles, 40, rng)
         return table.append_column("available_from", pa.array(launches, pa.timestamp("s", "UTC")))
 

@@ -93,9 +93,7 @@ def gather(staged: list[Staged], options: PrepareOptions) -> Tables:
     _check_options_applied(staged, options)
 
     # 7.0 is 7 only where another file shows that the IDs are not really written so.
-    plain_kinds = {
-        kind for file in staged for kind, is_float in file.float_text_kinds.items() if not is_float
-    }
+    plain_kinds = {kind for file in staged for kind, is_float in file.float_text_kinds.items() if not is_float}
     tables.integer_kinds = [kind for kind in KINDS if all(f.integer_kinds.get(kind, True) for f in staged)]
     for table, files in by_table.items():
         if tables.rows_read[table] == tables.dropped[table]["empty row"] and table != "user_item":
@@ -106,17 +104,13 @@ def gather(staged: list[Staged], options: PrepareOptions) -> Tables:
         for file in related:
             for column, evidence in file.dates.items():
                 dates[column].merge(evidence)
-        month_first = frozenset(
-            name for name, seen in dates.items() if seen.is_month_first(options.date_order)
-        )
+        month_first = frozenset(name for name, seen in dates.items() if seen.is_month_first(options.date_order))
         moments = [moment for file in files for moment in file.moment_range or ()]
         in_days = bool(moments) and all(moment in _SPREADSHEET_DAYS for moment in moments)
         for file in files:
             float_text = frozenset(kind for kind in plain_kinds if file.float_text_kinds.get(kind))
             for name, outputs in file.outputs.items():
-                tables.pieces[name] += [
-                    Piece(o, file.origin, month_first, float_text, in_days) for o in outputs
-                ]
+                tables.pieces[name] += [Piece(o, file.origin, month_first, float_text, in_days) for o in outputs]
                 if (moments or month_first) and name in ("user_bundle", "user_item"):
                     tables.dated.add(name)
     return tables
@@ -129,9 +123,7 @@ def _check_options_applied(staged: list[Staged], options: PrepareOptions) -> Non
         filtered = {file.table for file in staged if file.filtered}
         for file in staged:
             if file.table in filtered and file.rows and not file.filtered:
-                raise InputError(
-                    f"{file.origin} lacks a column that --where names. Add it, or move the file."
-                )
+                raise InputError(f"{file.origin} lacks a column that --where names. Add it, or move the file.")
     for key, name in options.column.items():
         if not any(key.rpartition(".")[2] in file.columns_found for file in staged):
             raise InputError(f"--column {key}={name}: no table has such a column. Check the name.")
@@ -197,9 +189,7 @@ class Cutter:
         buyers = self.connection.sql("SELECT count(*) FROM buyers").fetchall()[0][0]
         count = int(size) if size >= 1 else max(1, round(size * buyers))
         order = ID_KEY_SQL.format(f"'{self.options.seed}:' || \"user\"")
-        self.connection.execute(
-            f"CREATE OR REPLACE TABLE kept_user AS FROM buyers ORDER BY {order} LIMIT {count}"
-        )
+        self.connection.execute(f"CREATE OR REPLACE TABLE kept_user AS FROM buyers ORDER BY {order} LIMIT {count}")
         self._keep_nodes("user", "--sample-users")
 
     def _k_core(self, least: int) -> None:
@@ -212,7 +202,5 @@ class Cutter:
         while self.connection.execute(f"DELETE FROM core WHERE {thin}").fetchall()[0][0]:
             pass
         for kind in ("user", "bundle"):
-            self.connection.execute(
-                f'CREATE OR REPLACE TABLE kept_{kind} AS SELECT DISTINCT "{kind}" FROM core'
-            )
+            self.connection.execute(f'CREATE OR REPLACE TABLE kept_{kind} AS SELECT DISTINCT "{kind}" FROM core')
             self._keep_nodes(kind, "--k-core")

@@ -2,23 +2,22 @@
 
 import math
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal, Union, get_args, get_origin
 
 from data_prep.errors import InputError, suggestion
+from data_prep.options import check_options, option
 
 Model = Literal["hclbr", "crosscbr", "lightgcn", "bpr", "cecf", "popularity"]
 PRESETS: dict[str, dict[str, Any]] = {
-    "crosscbr": {"ucl_directions": "item_to_bundle", "scl_weight": 0.0, "ucl_weight": 0.02},
+    "crosscbr": {"ucl_directions": "item_to_bundle", "scl_weight": 0.0},
     "lightgcn": {"item_view": False, "normalize_layers": False, "augmentation": "none"},
     "bpr": {"item_view": False, "layers": 0, "augmentation": "none"},
 }
 
 
-def setting(
-    default: Any, doc: str, least: float = 0, most: float = math.inf, *, may_change: bool = False
-) -> Any:
+def setting(default: Any, doc: str, least: float = 0, most: float = math.inf, *, may_change: bool = False) -> Any:
     """Declare a setting. One that `may_change` can differ when a run is resumed."""
     return field(default=default, metadata={"doc": doc, "range": (least, most), "may_change": may_change})
 
@@ -51,7 +50,7 @@ class Config:
     augmentation: Literal["none", "edge", "message"] = setting("edge", "What is dropped in training")
     dropout: float = setting(0.2, "ρ, the rate of the augmentation", 0, 0.95)
     temperature: float = setting(0.25, "τ, in all contrastive terms", 0.02)
-    ucl_weight: float = setting(0.01, "λ1 on each UCL term")
+    ucl_weight: float | None = setting(None, "λ1 on each UCL term")
     ucl_directions: Literal["both", "item_to_bundle"] = setting("both", "Which view's nodes are anchors")
     scl_weight: float = setting(0.01, "λ1 on each SCL term")
     scl_negatives: int = setting(256, "Size of the batch's shared set of SCL negatives", 1, 32768)
@@ -60,7 +59,8 @@ class Config:
     )
 
     validate_every: int | None = setting(None, "Steps between validations", 1)
-    patience: int = setting(10, "Validations without a better NDCG@20 before training stops", 1)
+    patience: int = setting(4, "Validations without a better NDCG@20 that make a plateau", 1)
+    plateaus: int = setting(3, "The rate is cut at each plateau, and training stops at this one", 1)
     validation_users: int | None = setting(None, "The most users that validation ranks", 1)
     test_users: int | None = setting(None, "The most users that the test and baselines rank", 1)
     rerank: bool = setting(True, "Fit the reranker on validation pairs")
@@ -167,3 +167,40 @@ def read_settings(file: str | None, assignments: Iterable[str]) -> dict[str, Any
             raise InputError(f"{assignment} is not a setting. Write it as KEY=VALUE.")
         values[key] = value
     return values
+
+
+MOST_K = 1000
+
+
+@dataclass(frozen=True)
+class RecommendOptions:
+    """Every option of `recommend`. The command line is built from these fields."""
+
+    k: int = option(20, "recommendations for each user", type=int)
+    beta: float = option(0.0, "from 0, best service, to 1, maximal profit", type=float)
+    budget: float | None = option(None, "the most that one user's recommendations may cost together", type=float)
+    min_probability: float = option(0.0, "the satisfaction floor: offer nothing less likely than this", type=float)
+    allow_repeats: bool = option(False, "also recommend what the user already has")
+    allow: Sequence[str | int] | None = option(None, "recommend only the IDs in this file", metavar="FILE")
+    exclude: Sequence[str | int] | None = option(None, "never recommend the IDs in this file", metavar="FILE")
+    at: str | None = option(None, "the moment at which bundles must be available; now by default", metavar="DATE")
+    ignore_availability: bool = option(False, "disregard available_from and available_to")
+    explain: bool = option(False, "add titles, what each signal added, and the history behind it")
+    products: str = option("bundle", "what to recommend; items are ranked by CECF", choices=("bundle", "item"))
+    search: str = option("auto", "how to search the bundle vectors", choices=("auto", "exact", "index"))
+    allow_unknown: bool = option(False, "serve an audience that is mostly unknown IDs")
+
+    def __post_init__(self) -> None:
+        rules = {
+            f"--k must be from 1 to {MOST_K}": 1 <= self.k <= MOST_K,
+            "--beta and --min-probability must be from 0 to 1": 0 <= self.beta <= 1 and 0 <= self.min_probability <= 1,
+            "--budget must be a number, and not negative": self.budget is None or 0 <= self.budget < math.inf,
+            "--beta, --budget, --min-probability and --explain are for bundles": (
+                self.products == "bundle" or not (self.has_strategy or self.explain)
+            ),
+        }
+        check_options(self, rules)
+
+    @property
+    def has_strategy(self) -> bool:
+        return bool(self.beta or self.min_probability or self.budget is not None)

@@ -89,8 +89,7 @@ class Columns:
     def require(self, names: list[str], file: object) -> dict[str, int]:
         if missing := self.missing(names):
             raise InputError(
-                f"{file} has no {missing[0]} column among {names[:20]}. "
-                f"Name it with --column {missing[0]}=NAME."
+                f"{file} has no {missing[0]} column among {names[:20]}. Name it with --column {missing[0]}=NAME."
             )
         found = self.find(names)
         for column, position in found.items():

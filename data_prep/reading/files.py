@@ -87,9 +87,7 @@ class SourceFile:
             for batch in reader(stored):
                 for name, value in self.constants.items():
                     if name not in batch.schema.names:
-                        batch = batch.append_column(
-                            name, pa.repeat(pa.scalar(value, pa.string()), len(batch))
-                        )
+                        batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(batch)))
                 yield batch
                 self._rows_before += len(batch)
         except UnicodeError as error:
@@ -109,9 +107,7 @@ class SourceFile:
             ) from error
 
     def _wrong_encoding(self) -> InputError:
-        return InputError(
-            f"{self.location} is not {self.options.encoding} text. Save it as UTF-8, or pass --encoding."
-        )
+        return InputError(f"{self.location} is not {self.options.encoding} text. Save it as UTF-8, or pass --encoding.")
 
     def _line_too_long(self) -> InputError:
         return InputError(

@@ -25,7 +25,9 @@ class Layout:
 
 def find_layout(head: str, columns: Columns, no_header: bool, file: object) -> Layout:
     """Read the layout from a file's first lines. A first row that could be either is refused."""
-    readings = {separator: _rows(head, separator) for separator in SEPARATORS}
+    # A space in a list of IDs is part of an ID.
+    separators = SEPARATORS if len(columns.required) > 1 else SEPARATORS.strip(" ")
+    readings = {separator: _rows(head, separator) for separator in separators}
     if not any(readings.values()):
         raise InputError(f"{file} is empty. Export it again, or remove it.")
     headers = [
@@ -55,9 +57,7 @@ def find_layout(head: str, columns: Columns, no_header: bool, file: object) -> L
             names[wanted] = "timestamp"
         return Layout(separator, names, line - 1)
     if "\0" in head or "\ufffd" in "".join(first):
-        raise InputError(
-            f"{file} is not text in the expected encoding. Save it as UTF-8, or pass --encoding."
-        )
+        raise InputError(f"{file} is not text in the expected encoding. Save it as UTF-8, or pass --encoding.")
     missing = columns.missing(first)[0]
     raise InputError(
         f"{file}, line {line}: no {missing} column among {[cell[:40] for cell in first[:20]]}. "

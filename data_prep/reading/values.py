@@ -44,9 +44,7 @@ def as_ids(column: pa.Array, file: SourceFile) -> pa.Array:
     if pa.types.is_floating(column.type):
         column = pc.if_else(pc.is_nan(column), pa.scalar(None, column.type), column)
         exact_below = 2.0 ** (np.finfo(column.type.to_pandas_dtype()).nmant + 1)
-        inexact = pc.or_(
-            pc.not_equal(pc.floor(column), column), pc.greater_equal(pc.abs(column), exact_below)
-        )
+        inexact = pc.or_(pc.not_equal(pc.floor(column), column), pc.greater_equal(pc.abs(column), exact_below))
         file.refuse(inexact, column, "is a float that cannot hold an ID exactly. Export the IDs as text.")
         column = column.cast(pa.int64())
     elif pa.types.is_fixed_size_binary(column.type) and column.type.byte_width == 16:
@@ -55,9 +53,7 @@ def as_ids(column: pa.Array, file: SourceFile) -> pa.Array:
     try:
         ids = column.cast(pa.string())
     except pa.ArrowException as error:
-        raise InputError(
-            f"{file.location}: IDs of type {column.type} are not usable. Export text."
-        ) from error
+        raise InputError(f"{file.location}: IDs of type {column.type} are not usable. Export text.") from error
     lengths = pc.binary_length(ids)
     bounds = pc.min_max(lengths).as_py()
     if (bounds["max"] or 0) > MAX_ID_BYTES:
@@ -122,9 +118,7 @@ class DateEvidence:
         if against := {"dmy": self.only_month_first, "mdy": self.only_day_first}.get(order or ""):
             raise InputError(f"{against} does not fit --date-order {order}. Check the option.")
         if self.either and not (order or self.only_day_first or self.only_month_first):
-            raise InputError(
-                f"{self.either} may have the day or the month first. Pass --date-order dmy or mdy."
-            )
+            raise InputError(f"{self.either} may have the day or the month first. Pass --date-order dmy or mdy.")
         return order == "mdy" or self.only_month_first is not None
 
 
@@ -227,9 +221,7 @@ def as_amounts(column: pa.Array, place: str) -> pa.Array:
         example = given[min(misfits.values(), key=len)[0]]
         raise InputError(f"{place}: {example!r} is not a number like the others. Write it as 1234.5.")
     if not any(misfits.values()) and (unclear := [text for text in bare if "," in text]):
-        raise InputError(
-            f"{place}: the comma in {unclear[0]!r} may mark decimals or thousands. Write 1234.5."
-        )
+        raise InputError(f"{place}: the comma in {unclear[0]!r} may mark decimals or thousands. Write 1234.5.")
     thousands = "." if misfits["."] else ","
     amounts = [float(text.replace(thousands, "").replace(",", ".")) for text in bare]
     return pa.array(amounts, pa.float64()).take(encoded.indices)

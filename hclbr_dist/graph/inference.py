@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from data_prep.dataset import KINDS
 from hclbr_dist.config import Config
 from hclbr_dist.graph.shards import Graph, Shard
 from hclbr_dist.model.views import ViewBlocks, propagate
@@ -39,7 +40,9 @@ class _SpreadBlock:
                 nodes = self.ownership.nodes(kind, owner)
                 for first in range(nodes.start, nodes.stop, slab_rows):
                     stop = min(first + slab_rows, nodes.stop)
-                    slab = (values[first_row + first - nodes.start :] if owner == team.rank else incoming)[: stop - first]
+                    slab = (values[first_row + first - nodes.start :] if owner == team.rank else incoming)[
+                        : stop - first
+                    ]
                     team.broadcast(slab, owner)
                     block = Block(lists.between(first, stop), column_scale=self.graph.column_scale(slice(first, stop)))
                     block.write(slab, out, first_column=first, plus=so_far)
@@ -54,9 +57,10 @@ class Inference:
 
     def __init__(self, shard: Shard, tables: Tables, config: Config) -> None:
         self._shard, self._ownership, self._config = shard, shard.ownership, config
+        self.has_items = config.item_view
         values = tables.values
         if tables.ownership.row_count != self._ownership.row_count:
-            values = torch.cat([values[self._ownership.nodes(kind)] for kind in self._ownership.counts])
+            values = torch.cat([values[self._ownership.nodes(kind)] for kind in KINDS])
         self._table = Rows.of(values)
 
     def _rows(self, kind: str) -> np.ndarray:
@@ -82,18 +86,20 @@ class Inference:
         kinds = ("bundle", "item") if self._config.item_view else ("bundle",)
         return torch.cat([self._final(f"{kind}_view", rows, kind).values for kind in kinds], 1)
 
-    def items(self) -> Rows:
+    def items(self) -> Tensor:
         """This worker's items, in the item view."""
-        return self._final("item_view", self._rows("item"), "user")
+        return self._final("item_view", self._rows("item"), "user").values
 
     def bundles(self) -> Tensor:
         """Every bundle's vector, on every worker."""
         ownership, width, rows = self._ownership, self._config.embedding_size, self._rows("bundle")
-        vectors = allocate(ownership.counts["bundle"], width * (1 + self._config.item_view)).to(self._table.values.device)
+        vectors = allocate(ownership.counts["bundle"], width * (1 + self._config.item_view)).to(
+            self._table.values.device
+        )
         own = vectors[ownership.numbers("bundle").start :][: len(rows)]
         if self._config.item_view:
             pooling = _SpreadBlock(self._shard.graphs["pooling"], ownership, rows, {"item": 0})
-            own[:, width:] = pooling.aggregate(self.items()).values
+            own[:, width:] = pooling.aggregate(Rows.of(self.items())).values
         own[:, :width] = self._final("bundle_view", rows, "user").values
         for owner in range(ownership.team.size):
             numbers = ownership.numbers("bundle", owner)

@@ -59,7 +59,12 @@ class SampledNeighbours:
         no_edge_ids = torch.empty(0, dtype=torch.int32)
         self._graphs = {
             name: self._dgl.heterograph(
-                {("node", "to", "row"): ("csc", (*map(torch.from_numpy, (graph.offsets, graph.neighbours)), no_edge_ids))},
+                {
+                    ("node", "to", "row"): (
+                        "csc",
+                        (*map(torch.from_numpy, (graph.offsets, graph.neighbours)), no_edge_ids),
+                    )
+                },
                 sizes,
                 idtype=torch.int32,
             )
@@ -70,13 +75,17 @@ class SampledNeighbours:
         ownership, kinds = self._shard.ownership, len(self._fanouts)
         nodes = np.concatenate([request.nodes for request in requests])
         # A node's job says which graph to sample, and with which fan-out.
-        jobs = np.concatenate([at * kinds + np.minimum(r.depths, kinds - 1, dtype=np.int64) for at, r in enumerate(requests)])
+        jobs = np.concatenate(
+            [at * kinds + np.minimum(r.depths, kinds - 1, dtype=np.int64) for at, r in enumerate(requests)]
+        )
         degrees = np.concatenate([self._shard.graphs[r.graph].degrees[r.nodes] for r in requests])
         lengths = np.minimum(degrees, self._fanouts[jobs % kinds])
 
         route = Route(ownership, nodes, self._team)
         asked = route.send(jobs << 32 | nodes)
-        sampled = self._sample([r.graph for r in requests], ownership.rows_of(asked.astype(np.int32)), asked >> 32, seed)
+        sampled = self._sample(
+            [r.graph for r in requests], ownership.rows_of(asked.astype(np.int32)), asked >> 32, seed
+        )
         expected = lengths[route.order]
         found = Lists.from_lengths(expected, route.answer(sampled.values, sampled.lengths, expected)).take(route.places)
 

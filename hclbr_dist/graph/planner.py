@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 
 from hclbr_dist.config import Config
-from hclbr_dist.graph.neighbours import AllNeighbours, Answer, EdgeDropout, Neighbours, Request, SampledNeighbours
+from hclbr_dist.graph.neighbours import (
+    AllNeighbours,
+    Answer,
+    EdgeDropout,
+    Neighbours,
+    Request,
+    SampledNeighbours,
+)
 from hclbr_dist.graph.shards import GRAPHS, Shard
 from hclbr_dist.model.losses import Batch
 from hclbr_dist.model.views import Blocks, ViewBlocks
@@ -37,7 +44,9 @@ class Planner:
     def __init__(self, shard: Shard, tables: Tables, config: Config, team: Team) -> None:
         """`team` must have a group of its own if steps are planned on another thread."""
         self._shard, self._tables, self._config, self._team = shard, tables, config, team
-        self._neighbours: Neighbours = AllNeighbours(shard) if config.plan == "full" else SampledNeighbours(shard, config.fanouts, team)
+        self._neighbours: Neighbours = (
+            AllNeighbours(shard) if config.plan == "full" else SampledNeighbours(shard, config.fanouts, team)
+        )
 
     def plan(self, batch: Batch, step: int, epoch: int) -> Step:
         config, graphs = self._config, self._shard.graphs

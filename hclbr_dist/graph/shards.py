@@ -59,7 +59,10 @@ class Shard:
 
     def _load(self, dataset: Dataset, relations: Sequence[str], splits: Sequence[Split]) -> Graph:
         ownership = self.ownership
-        degrees, offsets = np.zeros(ownership.node_count, np.int32), np.zeros(ownership.row_count + 1, np.int32)
+        degrees, offsets = (
+            np.zeros(ownership.node_count, np.int32),
+            np.zeros(ownership.row_count + 1, np.int32),
+        )
         # Pages that are never written cost nothing.
         neighbours = np.empty(min(sum(dataset.edge_count(r, splits) for r in relations), 2**31 - 1), np.int32)
         filled = 0

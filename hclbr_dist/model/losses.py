@@ -63,7 +63,10 @@ def loss_terms(views: Views, batch: Batch, config: Config) -> dict[str, Tensor]:
     if views.item is None or not (config.ucl_weight or config.scl_weight):
         return terms
     bundle_view, item_view = unit_rows(views.bundle), unit_rows(views.item)
-    contrast = config.temperature, torch.bfloat16 if config.precision == "bfloat16" else views.bundle.values.dtype
+    contrast = (
+        config.temperature,
+        torch.bfloat16 if config.precision == "bfloat16" else views.bundle.values.dtype,
+    )
     if config.ucl_weight:
         users = np.arange(batch.user_count, dtype=np.int32)
         positives = np.flatnonzero(np.bincount(batch.positive)).astype(np.int32)
@@ -79,6 +82,6 @@ def loss_terms(views: Views, batch: Batch, config: Config) -> dict[str, Tensor]:
 
 def total_loss(terms: dict[str, Tensor], config: Config) -> Tensor:
     """Equations 10 and 11, less λ2, which the optimiser applies."""
-    weights = {"bpr": 1.0, "ucl": config.ucl_weight, "scl": config.scl_weight}
+    weights = {"bpr": 1.0, "ucl": config.ucl_weight or 0.0, "scl": config.scl_weight}
     stacked = torch.stack(list(terms.values()))
     return stacked @ stacked.new_tensor([weights[name[:3]] for name in terms])

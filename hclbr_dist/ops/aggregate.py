@@ -93,9 +93,7 @@ class Block:
         lists = self.lists.packed()
         columns = on_device(lists.values - first_column, source)
         weights = on_device(self.column_scale, source)[columns].to(source.dtype) if len(self.column_scale) else None
-        out = F.embedding_bag(
-            columns, source, on_device(lists.starts, source), mode="sum", per_sample_weights=weights
-        )
+        out = F.embedding_bag(columns, source, on_device(lists.starts, source), mode="sum", per_sample_weights=weights)
         if len(self.row_scale):
             out = out * on_device(self.row_scale, source)[:, None]
         if len(self.mask.keys):

@@ -90,7 +90,14 @@ def _through_rows(
 
 @kernel
 def _scatter(
-    starts: Array, ends: Array, columns: Array, column_scale: Array, gradient: Array, source_gradient: Array, thread: int, threads: int
+    starts: Array,
+    ends: Array,
+    columns: Array,
+    column_scale: Array,
+    gradient: Array,
+    source_gradient: Array,
+    thread: int,
+    threads: int,
 ) -> None:
     """Each thread adds to its own source rows, in edge order: no locks, and the same sums every time."""
     queued_rows, queued_columns = np.zeros(QUEUE + AHEAD, np.int32), np.zeros(QUEUE + AHEAD, np.int32)

@@ -27,8 +27,12 @@ _FAST = ("reassoc", "contract", "nsz", "arcp")
 
 def thread_count() -> int:
     """Make Numba use as many threads as torch does, and return that number."""
-    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    wanted = torch.get_num_threads()
+    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
     numba.set_num_threads(threads)
+    if torch.get_num_threads() != wanted:
+        # Numba's start-up resets the OpenMP thread count that the two share.
+        torch.set_num_threads(wanted)
     return threads
 
 

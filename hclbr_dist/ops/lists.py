@@ -53,6 +53,27 @@ class Lists(NamedTuple):
     def pairs(self) -> tuple[np.ndarray, np.ndarray]:
         return np.repeat(np.arange(len(self.starts)), self.lengths), self.packed().values
 
+    @classmethod
+    def from_keys(cls, keys: np.ndarray, rows: int) -> "Lists":
+        return cls.from_lengths(np.bincount(keys >> 32, minlength=rows), keys.astype(np.int32))
+
+    def keys(self) -> np.ndarray:
+        """Each entry's row and value in one integer."""
+        rows, values = self.pairs()
+        return rows << 32 | values
+
+    def union(self, other: "Lists") -> "Lists":
+        return Lists.from_keys(np.union1d(self.keys(), other.keys()), len(self.starts))
+
+    def without(self, other: "Lists") -> "Lists":
+        return Lists.from_keys(np.setdiff1d(self.keys(), other.keys()), len(self.starts))
+
+    def renumbered(self, new_numbers: np.ndarray) -> "Lists":
+        """Sorted rows of the values' new numbers, less those that have a negative one."""
+        rows, values = self.pairs()
+        values = new_numbers[values]
+        return Lists.from_keys(np.unique((rows << 32 | values)[values >= 0]), len(self.starts))
+
     def between(self, low: int, high: int) -> "Lists":
         """The part of each sorted row from `low` up to `high`."""
         return Lists(*_between(self.starts, self.ends, self.values, low, high), self.values)

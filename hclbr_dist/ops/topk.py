@@ -17,6 +17,11 @@ def unranked(users: int, k: int) -> Ranked:
     return np.full((users, k), NOTHING, np.int32), np.full((users, k), -np.inf, np.float32)
 
 
+def listed(ranked: np.ndarray) -> Lists:
+    filled = ranked != NOTHING
+    return Lists.from_lengths(filled.sum(1), ranked[filled])
+
+
 def top_k(users: Tensor, bundles: Tensor, k: int, known: Lists, numbers: np.ndarray | None = None) -> Ranked:
     """Each user's best k bundles outside their sorted `known` list, and the scores.
 
@@ -24,7 +29,7 @@ def top_k(users: Tensor, bundles: Tensor, k: int, known: Lists, numbers: np.ndar
     """
     numbers = np.arange(len(bundles), dtype=np.int32) if numbers is None else numbers
     best, scores = unranked(len(users), k)
-    buffer = torch.zeros(SCORES_PER_TILE + LANES)
+    buffer = torch.zeros(min(SCORES_PER_TILE, len(users) * len(bundles)) // LANES * LANES + 2 * LANES)
     for first in range(0, len(users), USERS_PER_TILE):
         some = slice(first, first + USERS_PER_TILE)
         count = len(best[some])
@@ -36,7 +41,12 @@ def top_k(users: Tensor, bundles: Tensor, k: int, known: Lists, numbers: np.ndar
                 torch.mm(users[some], part.T, out=tile)
             else:
                 tile.copy_(users[some] @ part.T)
-            arguments = buffer.numpy(), records(buffer, LANES), numbers[start : start + width], *known.take(some)
+            arguments = (
+                buffer.numpy(),
+                records(buffer, LANES),
+                numbers[start : start + width],
+                *known.take(some),
+            )
             _merge((*arguments, best[some], scores[some]), thread_count())
     return best, scores
 
@@ -48,7 +58,14 @@ def top_k_of_lists(candidates: Lists, values: np.ndarray, k: int, known: Lists) 
     return best, scores
 
 
-@kernel(inline="always")
+def top_k_of_order(order: np.ndarray, values: np.ndarray, k: int, known: Lists) -> Ranked:
+    """The same from one order, best first, that all the users share."""
+    best, scores = unranked(len(known.starts), k)
+    _walk_order(order, values, known, best, scores)
+    return best, scores
+
+
+@kernel
 def offer(best: np.ndarray, scores: np.ndarray, number: int, score: np.float32) -> None:
     """Put an entry into its place in a sorted top list, if it has one."""
     place = len(best)
@@ -100,3 +117,15 @@ def _merge_lists(candidates: Lists, values: np.ndarray, known: Lists, best: np.n
             if values[at] >= own_scores[-1] and values[at] > -np.inf:  # noqa: SIM102
                 if not contains(known.values, known.starts[user], known.ends[user], number):
                     offer(own_best, own_scores, number, values[at])
+
+
+@kernel
+def _walk_order(order: np.ndarray, values: np.ndarray, known: Lists, best: np.ndarray, scores: np.ndarray) -> None:
+    for user in range(len(best)):
+        filled = 0
+        for at in range(len(order)):
+            if filled == best.shape[1]:
+                break
+            if not contains(known.values, known.starts[user], known.ends[user], order[at]):
+                best[user, filled], scores[user, filled] = order[at], values[at]
+                filled += 1

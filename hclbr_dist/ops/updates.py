@@ -15,6 +15,8 @@ from hclbr_dist.ops.rows import Rows, on_device
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 # A row's own second moment forgets faster, since it is updated only when the row is touched.
 ROW_BETA = 0.99
+# Unused rows would decay into subnormal floats, which some processors handle many times slower.
+ABOVE_SUBNORMAL = 1e-30
 AHEAD = 8
 
 
@@ -40,7 +42,13 @@ def adam_with_torch(
 
 
 def update_rows(
-    table: Tensor, state: Tensor, rows: np.ndarray, entries: Lists, gradients: Tensor, rate: float, decay: float
+    table: Tensor,
+    state: Tensor,
+    rows: np.ndarray,
+    entries: Lists,
+    gradients: Tensor,
+    rate: float,
+    decay: float,
 ) -> None:
     """Adam for the touched rows alone, with no first moment and one second moment a row.
 
@@ -55,7 +63,13 @@ def update_rows(
 
 
 def update_rows_with_torch(
-    table: Tensor, state: Tensor, rows: np.ndarray, entries: Lists, gradients: Tensor, rate: float, decay: float
+    table: Tensor,
+    state: Tensor,
+    rows: np.ndarray,
+    entries: Lists,
+    gradients: Tensor,
+    rate: float,
+    decay: float,
 ) -> None:
     at = on_device(rows, table)
     slopes = Block(entries).aggregate(Rows(gradients.float())).values
@@ -81,8 +95,8 @@ def _adam_rows(
     for row in range(len(table) * thread // threads, len(table) * (thread + 1) // threads):
         values = load(table, row)
         slope = load(gradient, row) + values * decay
-        mean = load(first, row) * BETA1 + slope * (1 - BETA1)
-        square = load(second, row) * BETA2 + slope * slope * (1 - BETA2)
+        mean = load(first, row) * BETA1 + slope * (1 - BETA1) + ABOVE_SUBNORMAL
+        square = load(second, row) * BETA2 + slope * slope * (1 - BETA2) + ABOVE_SUBNORMAL
         store(table, row, values - mean * size / (root(square) + floor))
         store(first, row, mean)
         store(second, row, square)

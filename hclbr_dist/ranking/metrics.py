@@ -13,8 +13,7 @@ _DISCOUNTS = 1 / np.log2(np.arange(DEPTH) + 2)
 
 def hits(ranked: np.ndarray, held_out: Lists) -> np.ndarray:
     """Which of each user's ranked bundles are among their sorted held-out ones."""
-    users, bundles = held_out.pairs()
-    truth = np.append(users << 32 | bundles, np.iinfo(np.int64).max)
+    truth = np.append(held_out.keys(), np.iinfo(np.int64).max)
     guesses = np.arange(len(ranked))[:, None] << 32 | ranked
     return truth[np.searchsorted(truth, guesses)] == guesses
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from data_prep.dataset import KINDS
 from hclbr_dist.ops.aggregate import Block
 from hclbr_dist.ops.lists import Lists, distinct, key_of
-from hclbr_dist.ops.rows import Rows, Workspace, allocate
+from hclbr_dist.ops.rows import Rows, Workspace, allocate, on_device
 from hclbr_dist.ops.updates import adam, update_rows
 from hclbr_dist.sharding.ownership import Ownership, Route
 from hclbr_dist.sharding.team import Team
@@ -65,6 +65,10 @@ class Tables(ABC):
         """Compute the gradient of the workers' mean loss."""
 
     @abstractmethod
+    def dense_gradient(self, ticket: Any) -> Tensor:
+        """That gradient, for all of this worker's rows."""
+
+    @abstractmethod
     def update(self, ticket: Any, step: int, rate: float, decay: float) -> None:
         """Apply that gradient. `step` counts from 1."""
 
@@ -96,15 +100,15 @@ class ReplicatedTables(Tables):
         self.workspace.reset()
         self._model(loss_of).backward()
 
-    @property
-    def gradient(self) -> Tensor:
+    def dense_gradient(self, ticket: None) -> Tensor:
         assert self._table.values.grad is not None
         return self._table.values.grad
 
     def update(self, ticket: None, step: int, rate: float, decay: float) -> None:
         moments = self.state["first_moment"], self.state["second_moment"]
-        adam(self.values, self.gradient, moments, step, rate, decay)
-        if self.gradient.data_ptr() != self._table.gradient.data_ptr():
+        gradient = self.dense_gradient(ticket)
+        adam(self.values, gradient, moments, step, rate, decay)
+        if gradient.data_ptr() != self._table.gradient.data_ptr():
             self._table.gradient.zero_()
         self._table.values.grad = None
 
@@ -166,6 +170,17 @@ class ShardedTables(Tables):
         assert rows.grad is not None
         self.gradients = self._swap(rows.grad, route.sent, route.received)
 
+    def dense_gradient(self, ticket: Ticket) -> Tensor:
+        return torch.zeros_like(self.values).index_add_(0, on_device(ticket.asked, self.values), self.gradients.float())
+
     def update(self, ticket: Ticket, step: int, rate: float, decay: float) -> None:
         share = decay / self.ownership.team.size
-        update_rows(self.values, self.state["row_moment"], ticket.touched, ticket.requests, self.gradients, rate, share)
+        update_rows(
+            self.values,
+            self.state["row_moment"],
+            ticket.touched,
+            ticket.requests,
+            self.gradients,
+            rate,
+            share,
+        )

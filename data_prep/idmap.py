@@ -1,0 +1,71 @@
+"""From IDs to numbers and back, reading only the parts of an ID map that a question touches."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from data_prep.hashing import id_keys
+from data_prep.storage import Location
+
+UNKNOWN = -1
+GROUPS_KEPT = 32
+
+
+class IdMap:
+    def __init__(self, file: Location) -> None:
+        self._file = pq.ParquetFile(file.open())
+        groups = [self._file.metadata.row_group(at) for at in range(self._file.num_row_groups)]
+        self._firsts = np.cumsum([0, *(group.num_rows for group in groups)])
+        self._last_keys = np.array([group.column(0).statistics.max for group in groups], np.uint64)
+        self._group = lru_cache(GROUPS_KEPT)(self._read_group)
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def _read_group(self, group: int) -> tuple[np.ndarray, pa.Array]:
+        table = self._file.read_row_group(group, use_threads=False)
+        return table["key"].to_numpy(), table["id"].combine_chunks()
+
+    def _by_group(self, groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        order = np.argsort(groups, kind="stable")
+        for rows in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
+            if len(rows) and groups[rows[0]] < len(self._last_keys):
+                yield int(groups[rows[0]]), rows
+
+    def ids(self, numbers: np.ndarray) -> pa.Array:
+        pieces, places, filled = [pa.array([], pa.string())], np.empty(len(numbers), np.int64), 0
+        for group, rows in self._by_group(np.searchsorted(self._firsts, numbers, "right") - 1):
+            pieces.append(self._group(group)[1].take(numbers[rows] - self._firsts[group]))
+            places[rows] = np.arange(filled, filled := filled + len(rows))
+        return pa.concat_arrays(pieces).take(places)
+
+    def numbers(self, ids: Sequence[str]) -> np.ndarray:
+        """Each ID's number, or UNKNOWN."""
+        return self._find(id_keys(ids), pa.array(ids, pa.string()))
+
+    def numbers_from(self, other: "IdMap", numbers: np.ndarray) -> np.ndarray:
+        """This map's numbers for the IDs that have `numbers` in another."""
+        found = np.empty(len(numbers), np.int32)
+        for group, rows in other._by_group(np.searchsorted(other._firsts, numbers, "right") - 1):
+            keys, ids = other._group(group)
+            at = numbers[rows] - other._firsts[group]
+            found[rows] = self._find(keys[at], ids.take(at))
+        return found
+
+    def _find(self, keys: np.ndarray, ids: pa.Array) -> np.ndarray:
+        numbers = np.full(len(keys), UNKNOWN, np.int32)
+        # IDs with equal keys stand side by side, and may run on into the next group.
+        first_groups, last_groups = (np.searchsorted(self._last_keys, keys, side) for side in ("left", "right"))
+        for groups in (first_groups, np.where(last_groups > first_groups, last_groups, len(self._last_keys))):
+            for group, rows in self._by_group(groups):
+                own_keys, own_ids = self._group(group)
+                first, last = (np.searchsorted(own_keys, keys[rows], side) for side in ("left", "right"))
+                for shift in range(int((last - first).max())):
+                    at = np.minimum(first + shift, len(own_keys) - 1)
+                    same = pc.equal(own_ids.take(at), ids.take(rows)).to_numpy(zero_copy_only=False)
+                    numbers[rows[same]] = self._firsts[group] + at[same]
+        return numbers

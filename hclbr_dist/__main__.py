@@ -1,0 +1,3 @@
+from hclbr_dist.cli import main
+
+raise SystemExit(main())

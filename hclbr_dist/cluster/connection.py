@@ -1,0 +1,90 @@
+"""Joining the job's Ray cluster, or running a private one that talks to nothing outside this machine."""
+
+import logging
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+from data_prep.errors import InputError
+from data_prep.storage import Location, PathLike
+from data_prep.tasks import core_count
+
+# Ray Train would wait ten minutes for a frozen worker, and two seconds between looks at finished ones.
+TRAIN_SETTINGS = {"RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": "60", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
+OBJECT_STORE_BYTES = 300 << 20
+
+
+def on_a_cluster() -> bool:
+    """Whether there is a cluster to join: `ray job submit` sets RAY_ADDRESS, and so can a user."""
+    ray = sys.modules.get("ray")
+    return os.environ.get("RAY_ADDRESS", "local") != "local" or bool(ray and ray.is_initialized())
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """What keeps a Ray that starts here on the loopback interface."""
+    # Without this file in its home folder, Ray asks cloud metadata addresses where it runs.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": _TOKEN,
+    }
+
+
+# Ray reads its token once in a process.
+_TOKEN = secrets.token_hex(32)
+
+
+@contextmanager
+def connected(cpus: int = 1) -> Iterator[None]:
+    """A private Ray is told that it has at least `cpus`, so that it runs more workers than there are cores."""
+    with ExitStack() as stack:
+        settings = TRAIN_SETTINGS | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_DEDUP_LOGS": "0"}
+        stack.enter_context(mock.patch.dict(os.environ, {k: v for k, v in settings.items() if k not in os.environ}))
+        if on_a_cluster():
+            import ray
+
+            if not ray.is_initialized():
+                ray.init(logging_level=logging.WARNING)
+                stack.callback(ray.shutdown)
+            yield
+            return
+        home, scratch = str(Path.home()), Path(tempfile.mkdtemp(prefix="hclbr-", dir="/tmp"))
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        stack.enter_context(mock.patch.dict(os.environ, private_environment(scratch)))
+        import ray
+
+        ray.init(
+            address="local",
+            num_cpus=max(cpus, core_count()),
+            object_store_memory=OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+            # Workers need the real home folder, for W&B and S3 credentials.
+            runtime_env={"env_vars": {"HOME": home}},
+            _temp_dir=str(scratch),
+        )
+        stack.callback(ray.shutdown)
+        os.environ["HOME"] = home
+        yield
+
+
+def lasting(where: PathLike, name: str) -> Location:
+    """Refuse a place for results inside the job's uploaded working directory, which Ray deletes."""
+    location = Location.of(where)
+    if location.is_local and "runtime_resources/working_dir_files" in location.path:
+        raise InputError(
+            f"{name} {where} is inside the job's uploaded working directory, and would vanish with it. "
+            "Give an absolute path on shared storage, or an s3:// address."
+        )
+    return location

@@ -1,0 +1,114 @@
+"""`check`: a minute's test of a cluster, before a long job depends on it."""
+
+import tempfile
+import uuid
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from data_prep.dataset import MANIFEST, Dataset
+from data_prep.errors import InputError
+from data_prep.options import SynthOptions
+from data_prep.prepare import prepare
+from data_prep.storage import PathLike
+from data_prep.synth import synth
+from hclbr_dist.cluster.connection import lasting
+from hclbr_dist.cluster.ray_train import RayLauncher, require_shared
+from hclbr_dist.config import Config
+from hclbr_dist.graph.shards import TRAINING, Shard
+from hclbr_dist.sharding.team import Team
+from hclbr_dist.tracking.wandb_run import chosen_mode
+from hclbr_dist.training.defaults import settle
+from hclbr_dist.training.stepper import Stepper, make_tables
+
+TOLERANCE = 1e-3
+Outcome = tuple[str, bool, str]
+
+
+def gradient_error(dataset: Dataset, config: Config, team: Team) -> float:
+    """How far one step's gradient is from that of a lone CPU worker which averages the same batches."""
+    tables = make_tables(dataset.counts, config, team)
+    tables.initialise(config.seed)
+    stepper = Stepper(
+        Shard(dataset, TRAINING, team if config.plan == "sampled" else team.alone()), tables, config, team
+    )
+    step = stepper.planner.plan(stepper.batches.draw(0, 0), 0, 0)
+    stepper.differentiate(step)
+
+    lone_config = replace(config, plan="full", tables="replicated")
+    lone_tables, expected = make_tables(dataset.counts, lone_config, Team()), torch.zeros(())
+    lone_tables.initialise(config.seed)
+    lone = Stepper(Shard(dataset, TRAINING, Team()), lone_tables, lone_config, Team())
+    for batch in team.gather(step.batch):
+        lone.differentiate(lone.planner.plan(batch, 0, 0))
+        expected = expected + lone_tables.dense_gradient(None) / team.size
+        lone_tables.update(None, 1, rate=0.0, decay=0.0)
+    own_nodes = tables.ownership.nodes_of(np.arange(tables.ownership.row_count, dtype=np.int32))
+    error = (tables.dense_gradient(step.ticket).cpu() - expected[own_nodes]).abs().max() / expected.abs().max()
+    return max(team.gather(float(error)))
+
+
+def _collectives_work(team: Team) -> bool:
+    ranks = torch.arange(team.size, dtype=torch.float32, device=team.device)
+    total, swapped = ranks.clone(), torch.empty_like(ranks)
+    dist.all_reduce(total)
+    dist.all_to_all_single(swapped, ranks * team.size + team.rank)
+    return all(
+        team.gather(torch.equal(total, ranks * team.size) and torch.equal(swapped, team.rank * team.size + ranks))
+    )
+
+
+def _wandb(config: Config) -> Outcome:
+    mode = chosen_mode(config.wandb_mode)
+    if mode != "online":
+        return (
+            "W&B",
+            config.wandb_mode != "online",
+            f"runs will be {mode}; set WANDB_API_KEY on the nodes to go online",
+        )
+    import wandb
+
+    try:
+        return "W&B", True, f"logged in as {wandb.Api(timeout=15).viewer.username}"
+    except Exception as error:
+        return "W&B", False, f"the credentials do not work ({error})"
+
+
+def _checks(dataset: Dataset, config: Config, team: Team) -> list[Outcome]:
+    outcomes = [("Collectives", _collectives_work(team), f"{team.size} workers on {team.device.type}")]
+    try:
+        require_shared([dataset.location / MANIFEST], team)
+        (dataset.location / f"rank-{team.rank}").write_json(team.rank)
+        team.gather(None)
+        require_shared([dataset.location / f"rank-{rank}" for rank in (0, team.size - 1)], team)
+    except InputError as error:
+        return [*outcomes, ("Shared storage", False, str(error))]
+    outcomes.append(("Shared storage", True, f"every worker reads and writes {dataset.location.parent}"))
+    for plan, tables in (("full", "replicated"), ("sampled", "sharded")):
+        error = gradient_error(dataset, Config.of(config.values() | {"plan": plan, "tables": tables}), team)
+        outcomes.append(
+            (
+                f"plan={plan} tables={tables}",
+                error < TOLERANCE,
+                f"gradients within {error:.0e} of one worker's",
+            )
+        )
+    return outcomes + ([_wandb(config)] if team.leads else [])
+
+
+def check(storage: PathLike, **settings: Any) -> list[Outcome]:
+    """Each check's name, whether it passed, and what it found. `storage` is where runs will be kept."""
+    folder = lasting(storage, "STORAGE") / f"hclbr-check-{uuid.uuid4().hex[:8]}"
+    config = Config.of({"fanouts": [2**31 - 1], "precision": "float32", "batch_size": 64} | settings)
+    try:
+        with RayLauncher() as launcher, tempfile.TemporaryDirectory(prefix="hclbr-") as scratch:
+            placed = launcher.place(config)
+            dataset = prepare(synth(scratch, SynthOptions(max(400, 20 * placed.workers), 200, 300)), folder)
+            config = placed.applied_to(settle(config, dataset, placed.workers))
+            return launcher.run(partial(_checks, dataset, config), config)
+    finally:
+        folder.remove()

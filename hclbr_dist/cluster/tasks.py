@@ -1,0 +1,66 @@
+"""A stage's tasks as Ray tasks."""
+
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from data_prep.errors import InputError
+from data_prep.storage import Location
+from hclbr_dist.cluster.capacity import node_types
+
+# Cores for a task that can use many.
+MOST_THREADS = 8
+TASKS_AHEAD = 256
+
+
+@contextmanager
+def marked(target: Location) -> Iterator[Location]:
+    """A file beside `target`, by which a node can tell that it sees the same storage."""
+    marker = target.parent / f".hclbr-{uuid.uuid4().hex}" if target.is_local else target.parent
+    if target.is_local:
+        marker.create().close()
+    try:
+        yield marker
+    finally:
+        if target.is_local:
+            marker.remove()
+
+
+def _call(task: Callable[[], Any], shared: Sequence[Location]) -> Any:
+    try:
+        for place in shared:
+            if place.is_local and not place.exists():
+                raise InputError(f"Not every node can see {place.parent}. Put it on shared storage, or on S3.")
+        return task()
+    except InputError as error:
+        return error
+
+
+def on_ray(shared: Sequence[Location], tasks: Sequence[Callable[[], Any]], at_once: int) -> Iterator[Any]:
+    """A `Map`, once given the places that every node must see."""
+    import ray
+
+    cores = max(1, min(MOST_THREADS, max(int(node.resources.get("CPU", 0)) for node in node_types())))
+    remote, pending = ray.remote(num_cpus=cores if at_once == 1 else 1)(_call), deque[Any]()
+
+    def finished() -> Any:
+        result = ray.get(pending.popleft())
+        if isinstance(result, InputError):
+            raise result
+        return result
+
+    try:
+        for task in tasks:
+            pending.append(remote.remote(task, shared))
+            if len(pending) >= TASKS_AHEAD:
+                yield finished()
+        while pending:
+            yield finished()
+    finally:
+        # Nothing may still be writing when the caller clears up.
+        for task in pending:
+            ray.cancel(task, force=True)
+        if pending:
+            ray.wait(list(pending), num_returns=len(pending), timeout=30)

@@ -1,0 +1,71 @@
+"""Who is ranked for, and what comes out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from data_prep.idmap import UNKNOWN
+from hclbr_dist.ops.lists import Lists
+
+
+@dataclass
+class Audience:
+    """Some users, known to the model or not."""
+
+    # UNKNOWN for a new user.
+    numbers: np.ndarray
+    bundles: Lists
+    items: Lists
+    cliques: np.ndarray
+    vectors: Tensor | None
+    # Sorted products that must not be recommended.
+    hidden: Lists
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @classmethod
+    def joined(cls, first: "Audience", second: "Audience") -> "Audience":
+        numbers, cliques = (
+            np.concatenate([getattr(first, name), getattr(second, name)]) for name in ("numbers", "cliques")
+        )
+        bundles, items, hidden = (
+            Lists.joined([getattr(first, name), getattr(second, name)]) for name in ("bundles", "items", "hidden")
+        )
+        vectors = (
+            None if first.vectors is None or second.vectors is None else torch.cat([first.vectors, second.vectors])
+        )
+        return cls(numbers, bundles, items, cliques, vectors, hidden)
+
+    def take(self, rows: np.ndarray) -> "Audience":
+        vectors = None if self.vectors is None else self.vectors[rows]
+        bundles, items, hidden = (lists.take(rows) for lists in (self.bundles, self.items, self.hidden))
+        return Audience(self.numbers[rows], bundles, items, self.cliques[rows], vectors, hidden)
+
+    def forgetting(self, new: np.ndarray, their_cliques: np.ndarray) -> "Audience":
+        """The same audience, but with no history for those marked `new`."""
+        bundles, items = (own._replace(ends=np.where(new, own.starts, own.ends)) for own in (self.bundles, self.items))
+        numbers, cliques = np.where(new, UNKNOWN, self.numbers), np.where(new, their_cliques, self.cliques)
+        return Audience(numbers, bundles, items, cliques, self.vectors, bundles)
+
+
+def as_sparse(lists: Lists, columns: int, weights: np.ndarray | None = None) -> sparse.csr_array:
+    packed = lists.packed()
+    data = np.ones(len(packed.values), np.float32) if weights is None else weights
+    offsets = np.insert(packed.ends, 0, 0)
+    return sparse.csr_array((data, packed.values, offsets), shape=(len(packed.starts), columns))
+
+
+def as_lists(matrix: sparse.csr_array) -> Lists:
+    return Lists.from_offsets(matrix.indptr, matrix.indices)
+
+
+def through(first: Lists, second: Lists, columns: int, weights: np.ndarray | None = None) -> sparse.csr_array:
+    """The product of two graphs, touching only the rows of the second that the first names."""
+    first = first.packed()
+    middle, places = np.unique(first.values, return_inverse=True)
+    near = as_sparse(first._replace(values=places.astype(np.int32)), len(middle), weights)
+    return near @ as_sparse(second.take(middle), columns)

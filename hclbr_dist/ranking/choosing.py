@@ -1,0 +1,115 @@
+"""Everything that validation pairs decide after training: the reranker's weights, and who is served how."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from data_prep.hashing import uniform
+from hclbr_dist.ops.topk import Ranked, unranked
+from hclbr_dist.ranking import metrics
+from hclbr_dist.ranking.calibration import POOL, fit_calibration
+from hclbr_dist.ranking.features import candidates_for
+from hclbr_dist.ranking.heldout import HeldOut
+from hclbr_dist.ranking.reranker import FOLDS, Examples, fit_reranker
+from hclbr_dist.ranking.scorer import Scorer
+from hclbr_dist.ranking.state import Shelf, State
+from hclbr_dist.sharding.team import Team
+
+MOST_USERS_FITTED, USERS_PER_PART = 6000, 256
+# With fewer validation users who lack a history, the cold paths are judged on everyone.
+ENOUGH_COLD_USERS = 100
+
+
+def baseline_methods(state: State) -> list[str]:
+    present = {
+        "embeddings": state.config.has_embeddings,
+        "popularity": True,
+        "recent_popularity": "recent" in state.popularity,
+        "item_overlap": True,
+        "cecf": state.catalogue.has_demographics,
+    }
+    return [method for method, is_present in present.items() if is_present]
+
+
+class _Trial:
+    def __init__(self, state: State, validation: HeldOut, team: Team) -> None:
+        self.shelf, self.team = Shelf(state), team
+        self.audience, self.truth = validation.audience(state), validation.bundles
+        self.fitted = uniform(validation.users, 7) * validation.scored < MOST_USERS_FITTED
+        self.ranked: dict[str, Ranked] = {}
+        self.scores: dict[str, dict[str, float]] = {}
+
+    def best(self, role: str, methods: list[str], users: np.ndarray, scorer: Scorer) -> str:
+        """The method that ranks best for some users. Ties go to the earlier one."""
+        rows, means = np.flatnonzero(users), {}
+        count = max(sum(self.team.gather(len(rows))), 1)
+        for method in methods:
+            values = metrics.per_user(self.rank(method, scorer)[0][rows], self.truth.take(rows))
+            means[method] = sum(self.team.gather(float(values[:, metrics.NAMES.index(metrics.DECIDING)].sum()))) / count
+        self.scores[role] = means
+        return max(means, key=means.__getitem__)
+
+    def rank(self, method: str, scorer: Scorer) -> Ranked:
+        if method not in self.ranked:
+            alone = replace(scorer, method=method) if method == "item_overlap" else scorer.only(method)
+            self.ranked[method] = alone.rank(self.shelf, self.audience, POOL)[:2]
+        return self.ranked[method]
+
+    def cross_fit(self, warm: np.ndarray, scorer: Scorer) -> Scorer:
+        """Fit the reranker, and rank for each user with weights that never saw their pairs."""
+        folds = [np.flatnonzero(warm & (self.audience.numbers % FOLDS == fold)) for fold in range(FOLDS)]
+        examples = []
+        for fold in folds:
+            rows = fold[self.fitted[fold]]
+            parts = np.split(rows, range(USERS_PER_PART, len(rows), USERS_PER_PART))
+            examples.append(
+                [
+                    Examples.of(candidates_for(self.shelf, self.audience.take(part), POOL), self.truth.take(part))
+                    for part in parts
+                ]
+            )
+        whole, apart = fit_reranker(examples, self.team)
+        del examples
+        products, scores = self.ranked["reranker"] = unranked(len(self.audience), POOL)
+        for rows, weights in zip(folds, apart, strict=True):
+            held_apart = replace(scorer.only("reranker"), weights=weights.tolist())
+            products[rows], scores[rows], _ = held_apart.rank(self.shelf, self.audience.take(rows), POOL)
+        signals = candidates_for(self.shelf, self.audience.take(np.arange(0)), POOL).signals
+        return replace(scorer, weights=whole.tolist(), signals=signals)
+
+
+def choose(state: State, validation: HeldOut, team: Team) -> tuple[Scorer, np.ndarray, dict[str, dict[str, float]]]:
+    """The scorer, its cross-fitted validation lists, and the NDCG@20 behind each choice."""
+    trial, config = _Trial(state, validation, team), state.config
+    own = "embeddings" if config.has_embeddings else config.model
+    scorer = Scorer(own, "cecf_cliques" if own == "cecf" else "popularity", "popularity")
+    warm = (trial.audience.bundles.lengths > 0) | (trial.audience.items.lengths > 0)
+    if config.has_embeddings:
+        cold = ~warm if sum(team.gather(int((~warm).sum()))) >= ENOUGH_COLD_USERS else np.ones_like(warm)
+        popular = [method for method in baseline_methods(state) if "popularity" in method]
+        cold_method = demographic_method = trial.best("nothing", popular, cold, scorer)
+        if state.catalogue.has_demographics:
+            demographic_method = trial.best(
+                "demographics", [cold_method, "cecf_cliques", "clique_popularity"], cold, scorer
+            )
+        scorer = Scorer(own, demographic_method, cold_method)
+    if config.rerank and any(team.gather(bool(warm.any()))):
+        scorer = trial.cross_fit(warm, scorer)
+        scorer = replace(scorer, method=trial.best("history", [*baseline_methods(state), "reranker"], warm, scorer))
+
+    routes, (lists, _), calibrations = (
+        scorer.methods_for(state, trial.audience),
+        unranked(len(warm), POOL),
+        {},
+    )
+    for method in dict.fromkeys((scorer.method, scorer.demographic_method, scorer.cold_method)):
+        ranked, rows = (
+            trial.rank(method, scorer),
+            np.flatnonzero(trial.fitted & (warm | (method != "reranker"))),
+        )
+        lists[routes == method] = ranked[0][routes == method]
+        sizes = trial.audience.bundles.lengths[rows]
+        calibrations[method] = fit_calibration(
+            method, (ranked[0][rows], ranked[1][rows]), trial.truth.take(rows), sizes, team
+        )
+    return replace(scorer, calibrations=calibrations), lists, trial.scores

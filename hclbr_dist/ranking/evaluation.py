@@ -1,0 +1,105 @@
+"""Scoring a scorer and its baselines on held-out pairs."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ranking import metrics
+from hclbr_dist.ranking.audience import Audience
+from hclbr_dist.ranking.choosing import baseline_methods
+from hclbr_dist.ranking.heldout import HeldOut
+from hclbr_dist.ranking.scorer import Scorer
+from hclbr_dist.ranking.state import Shelf, State
+from hclbr_dist.sharding.team import Team
+
+SERVED = "served"
+# Where each band starts: of a user's training bundles, and of a bundle's training users.
+BANDS = (0, 1, 3, 10, 30, 100)
+BAND_NAMES = ("0", "1-2", "3-9", "10-29", "30-99", "100+")
+
+
+@dataclass
+class Results:
+    report: dict[str, Any]
+    # For each method, a row for each scored user and a column for each metric.
+    per_user: dict[str, np.ndarray]
+
+
+def joined(values: np.ndarray, team: Team) -> np.ndarray:
+    return np.concatenate(team.gather(values))
+
+
+def sampling(held_out: HeldOut, values: np.ndarray) -> dict[str, Any]:
+    facts = {
+        "users": held_out.scored,
+        "of": held_out.population,
+        "sampled": held_out.scored < held_out.population,
+    }
+    return facts | ({"margin_95": metrics.margins(values)} if len(values) else {})
+
+
+def _band(counts: np.ndarray) -> np.ndarray:
+    return np.searchsorted(BANDS, counts, "right") - 1
+
+
+def evaluate_on(state: State, scorer: Scorer, audience: Audience, truth: Lists, team: Team) -> Results:
+    shelf = Shelf(state)
+    ranked = {m: scorer.only(m).rank(shelf, audience, metrics.DEPTH).products for m in baseline_methods(state)}
+    served = ranked[SERVED] = scorer.rank(shelf, audience, metrics.DEPTH).products
+    per_user = {method: joined(metrics.per_user(lists, truth), team) for method, lists in ranked.items()}
+
+    def among(users: np.ndarray) -> dict[str, Any]:
+        means = {method: metrics.means(values[users]) for method, values in per_user.items()}
+        return {"users": int(users.sum()), "test": means.pop(SERVED), "baselines": means}
+
+    bundles, items = joined(audience.bundles.lengths, team), joined(audience.items.lengths, team)
+    groups = {
+        "with_bundles": bundles > 0,
+        "items_only": (bundles == 0) & (items > 0),
+        "nothing": bundles + items == 0,
+    }
+    everyone = among(np.ones(len(bundles), bool))
+    report = {
+        "test": everyone["test"],
+        "baselines": everyone["baselines"],
+        "groups": {name: among(users) for name, users in groups.items() if users.any()},
+        "by_user_activity": {
+            BAND_NAMES[band]: {"users": int((users := _band(bundles) == band).sum())}
+            | metrics.means(per_user[SERVED][users])
+            for band in np.unique(_band(bundles))
+        },
+        "by_bundle_popularity": _by_popularity(state, served[:, :20], truth, team),
+        "coverage@20": np.count_nonzero(np.unique(joined(np.unique(served[:, :20]), team)) >= 0)
+        / state.count("bundle"),
+        "cold_bundles": _among_cold_bundles(state, scorer, audience, truth, team),
+    }
+    return Results(report, per_user)
+
+
+def _by_popularity(state: State, top: np.ndarray, truth: Lists, team: Team) -> dict[str, dict[str, float]]:
+    """The share of held-out pairs that are in the top 20, by how many users the bundle had."""
+    held, found = (
+        team.sum(np.bincount(_band(state.popularity["bundle"][bundles]), minlength=len(BANDS)))
+        for bundles in (truth.packed().values, top[metrics.hits(top, truth)])
+    )
+    return {
+        BAND_NAMES[band]: {"pairs": int(held[band]), "found@20": found[band] / held[band]}
+        for band in np.flatnonzero(held)
+    }
+
+
+def _among_cold_bundles(state: State, scorer: Scorer, audience: Audience, truth: Lists, team: Team) -> dict[str, float]:
+    """Metrics when only bundles with no training pair are ranked, and only they count."""
+    cold = state.popularity["bundle"] == 0
+    truth = truth.renumbered(np.where(cold, np.arange(len(cold)), -1))
+    rows = np.flatnonzero(truth.lengths)
+    ranked = scorer.rank(Shelf(state, cold), audience.take(rows), metrics.DEPTH).products
+    return metrics.means(joined(metrics.per_user(ranked, truth.take(rows)), team))
+
+
+def identity(fingerprint: str, pairs: np.ndarray) -> str:
+    """Equal for two runs exactly when they were scored on the same pairs."""
+    return hashlib.sha256(fingerprint.encode() + pairs.tobytes()).hexdigest()[:16]

@@ -1,0 +1,79 @@
+"""The users that a split is scored on, and what they hold out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from data_prep.dataset import Dataset, Split, share
+from data_prep.hashing import uniform
+from data_prep.idmap import UNKNOWN
+from hclbr_dist.graph.shards import read_lists
+from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ranking.audience import Audience
+from hclbr_dist.ranking.catalogue import Catalogue
+from hclbr_dist.ranking.state import State
+from hclbr_dist.sharding.team import Team
+from hclbr_dist.store.run import Run
+from hclbr_dist.store.snapshot import Snapshot
+
+
+def pairs_known_to(run: Run, dataset: Dataset, users: np.ndarray) -> Lists:
+    """The bundles that a finished run has seen with some of a dataset's users, in that dataset's numbers."""
+    ids, known = (
+        Catalogue(run.model_folder).ids,
+        Snapshot(run.model_folder / "serving").arrays.lists("user_bundle"),
+    )
+    theirs = ids["user"].numbers_from(dataset.id_map("user"), users)
+    lists = known.take(theirs)
+    lists = lists._replace(ends=np.where(theirs == UNKNOWN, lists.starts, lists.ends))
+    return lists.renumbered(dataset.id_map("bundle").numbers_from(ids["bundle"], np.arange(len(ids["bundle"]))))
+
+
+@dataclass
+class HeldOut:
+    """One worker's part of the scored users."""
+
+    users: np.ndarray
+    bundles: Lists
+    # Pairs that an earlier model has seen. They are neither scored nor ranked.
+    spoiled: Lists
+    # How many users of all the workers hold anything out, and how many of them are scored.
+    population: int
+    scored: int
+
+    @classmethod
+    def read(cls, dataset: Dataset, split: Split, most: int, team: Team, earlier: Sequence[Run] = ()) -> "HeldOut":
+        """About `most` users at most, the same whatever the team's size."""
+        own = share(dataset.counts["user"], team.rank, team.size)
+        bundles = read_lists(dataset, "user_bundle", own, [split])
+        rows = np.flatnonzero(bundles.lengths)
+        users, bundles = rows + own.start, bundles.take(rows)
+        spoiled = Lists.from_lengths(np.zeros(len(rows), np.int32), np.empty(0, np.int32))
+        for run in earlier:
+            spoiled = spoiled.union(pairs_known_to(run, dataset, users))
+            bundles = bundles.without(spoiled)
+        population = sum(team.gather(int(np.count_nonzero(bundles.lengths))))
+        rows = np.flatnonzero((bundles.lengths > 0) & (uniform(users, split) * population < most))
+        return cls(
+            users[rows],
+            bundles.take(rows).packed(),
+            spoiled.take(rows).packed(),
+            population,
+            sum(team.gather(len(rows))),
+        )
+
+    def pairs(self) -> np.ndarray:
+        """Each pair's user and bundle in one integer."""
+        rows, bundles = self.bundles.pairs()
+        return self.users[rows] << 32 | bundles
+
+    def within(self, pairs: np.ndarray) -> "HeldOut":
+        """Only those of the pairs that are among `pairs`. For a team of one."""
+        kept = Lists.from_keys(self.bundles.keys()[np.isin(self.pairs(), pairs)], len(self.users))
+        rows, spoiled = np.flatnonzero(kept.lengths), self.spoiled.union(self.bundles.without(kept))
+        return HeldOut(self.users[rows], kept.take(rows), spoiled.take(rows), self.population, len(rows))
+
+    def audience(self, state: State) -> Audience:
+        audience = state.known_users(self.users)
+        return replace(audience, hidden=audience.hidden.union(self.spoiled))

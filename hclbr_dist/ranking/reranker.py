@@ -1,0 +1,114 @@
+"""Fitting the reranker: a linear, listwise softmax model, solved by Newton's method."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ranking.features import GATES, Candidates
+from hclbr_dist.sharding.team import Team
+
+FOLDS = 3
+# The prior on each standardised weight, in users' worth of evidence.
+RIDGE = 3.0
+MOST_STEPS, TOLERANCE = 25, 1e-5
+# The loss, its gradient and its Hessian.
+Derivatives = tuple[float, np.ndarray, np.ndarray]
+
+
+def newton(
+    derivatives: Callable[[np.ndarray], Derivatives], start: np.ndarray, ridge: np.ndarray, team: Team
+) -> np.ndarray:
+    """Minimise a convex loss, summed over the workers, plus ridge · weights² / 2."""
+
+    def summed(weights: np.ndarray) -> Derivatives:
+        loss, slope, curvature = derivatives(weights)
+        total = team.sum(np.concatenate([[loss], slope, curvature.ravel()], dtype=np.float64))
+        slope, curvature = total[1 : len(weights) + 1], total[len(weights) + 1 :].reshape(len(weights), -1)
+        return total[0] + ridge @ weights**2 / 2, slope + ridge * weights, curvature + np.diag(ridge)
+
+    weights, (loss, slope, curvature), reach = start, summed(start), 1.0
+    for _ in range(MOST_STEPS):
+        step = np.linalg.solve(curvature, slope)
+        if step @ slope <= TOLERANCE * loss:
+            return weights - step
+        tried = summed(weights - reach * step)
+        if tried[0] <= loss:
+            weights, (loss, slope, curvature), reach = weights - reach * step, tried, min(1.0, 2 * reach)
+        else:
+            reach /= 3
+    return weights
+
+
+@dataclass
+class Examples:
+    """Some users' candidates, for those who hold out at least one of them."""
+
+    # A row for each candidate, each gate's features side by side, centred within the user.
+    design: torch.Tensor
+    owners: torch.Tensor
+    # The weight of each held-out candidate, and their sum for each user.
+    targets: torch.Tensor
+    masses: torch.Tensor
+
+    @classmethod
+    def of(cls, candidates: Candidates, held_out: Lists) -> "Examples":
+        users, _ = candidates.bundles.pairs()
+        # Metrics count users equally and likelihood counts pairs equally; this lies between.
+        targets = np.isin(candidates.bundles.keys(), held_out.keys()) / np.sqrt(held_out.lengths)[users]
+        masses = np.bincount(users, targets, len(held_out.starts))
+        rows = masses[users] > 0
+        gates, features = (
+            torch.from_numpy(candidates.gates[rows]),
+            torch.from_numpy(candidates.features[rows]),
+        )
+        design = (gates[:, :, None] * features[:, None]).flatten(1)
+        owners = torch.from_numpy(users[rows])
+        sums = torch.zeros(len(masses), design.shape[1]).index_add_(0, owners, design)
+        design -= (sums / torch.from_numpy(candidates.bundles.lengths).clamp(min=1)[:, None])[owners]
+        return cls(design, owners, torch.from_numpy(targets[rows]).float(), torch.from_numpy(masses).float())
+
+    def derivatives(self, weights: np.ndarray) -> Derivatives:
+        logits = self.design @ torch.from_numpy(weights).float()
+        peaks = torch.zeros(len(self.masses)).scatter_reduce_(0, self.owners, logits, "amax")
+        logits -= peaks[self.owners]
+        logits -= torch.zeros(len(self.masses)).index_add_(0, self.owners, logits.exp()).log()[self.owners]
+        expected = logits.exp() * self.masses[self.owners]
+        weighted = self.design * expected[:, None]
+        sums = torch.zeros(len(self.masses), len(weights)).index_add_(0, self.owners, weighted)
+        curvature = weighted.T @ self.design - sums.T @ (sums / self.masses.clamp(min=1e-9)[:, None])
+        slope = sums.sum(0) - self.targets @ self.design
+        return -float(self.targets @ logits), slope.double().numpy(), curvature.double().numpy()
+
+
+def fit_reranker(folds: list[list[Examples]], team: Team) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The weights from all folds, and for each fold those fitted without it."""
+    size = folds[0][0].design.shape[1]
+
+    def derivatives_on(parts: list[Examples]) -> Callable[[np.ndarray], Derivatives]:
+        def derivatives(weights: np.ndarray) -> Derivatives:
+            each = [
+                (0.0, np.zeros(size), np.zeros((size, size))),
+                *(part.derivatives(weights) for part in parts),
+            ]
+            losses, slopes, curvatures = zip(*each, strict=True)
+            return sum(losses), np.sum(slopes, 0), np.sum(curvatures, 0)
+
+        return derivatives
+
+    parts = [part for fold in folds for part in fold]
+    squares = team.sum(sum((part.design.square().sum(0).double().numpy() for part in parts), np.zeros(size)))
+    rows = sum(team.gather(sum(len(part.design) for part in parts)))
+    # The floor keeps a gate that is hardly ever open from getting huge weights.
+    variances = (squares / max(rows, 1)).reshape(GATES, -1)
+    ridge = RIDGE * (np.maximum(variances, 0.1 * variances[0]).ravel() + 1e-8)
+    whole = newton(derivatives_on(parts), np.zeros(size), ridge, team)
+    rest = ([part for other in folds if other is not fold for part in other] for fold in folds)
+    apart = [newton(derivatives_on(others), whole, ridge, team) for others in rest]
+    return _shaped(whole), [_shaped(weights) for weights in apart]
+
+
+def _shaped(weights: np.ndarray) -> np.ndarray:
+    return weights.reshape(GATES, -1).astype(np.float32)

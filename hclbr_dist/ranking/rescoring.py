@@ -1,0 +1,126 @@
+"""Scoring finished runs again: on their own dataset, or as the live model on newer data."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from data_prep.dataset import KINDS, Dataset, Split
+from data_prep.errors import InputError
+from data_prep.idmap import UNKNOWN
+from data_prep.storage import PathLike
+from hclbr_dist.graph.shards import TRAINING, read_lists
+from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ops.topk import NOTHING
+from hclbr_dist.ranking import metrics
+from hclbr_dist.ranking.audience import Audience
+from hclbr_dist.ranking.calibration import POOL
+from hclbr_dist.ranking.evaluation import SERVED, Results, evaluate_on, identity, sampling
+from hclbr_dist.ranking.heldout import HeldOut
+from hclbr_dist.ranking.recommender import Recommender
+from hclbr_dist.ranking.state import Shelf
+from hclbr_dist.ranking.strategy import choose_offer
+from hclbr_dist.sharding.team import Team
+from hclbr_dist.store.arrays import Arrays
+from hclbr_dist.store.run import RESULTS, Run
+
+BETAS = (0.0, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0)
+
+
+def stored_results(run: Run) -> Results:
+    return Results(run.metrics(), {SERVED: Arrays(run.model_folder / RESULTS).whole(SERVED)})
+
+
+def evaluate(run: PathLike, dataset: PathLike | None = None, profit_curve: bool = False) -> dict[str, Any]:
+    """A run's metrics: those that it stored, or those on a dataset's test pairs that it has never seen."""
+    finished = Run.open(run)
+    report = finished.metrics() if dataset is None else score_together([finished], Dataset.open(dataset))[0].report
+    return report | ({"profit_curve": _profit_curve(finished)} if profit_curve else {})
+
+
+def score_together(runs: Sequence[Run], dataset: Dataset) -> list[Results]:
+    """Every run on the same pairs: the dataset's test pairs, less any that one of them has trained on.
+
+    A run of this very dataset is scored in its evaluation state, and any other as it serves.
+    """
+    own = [run for run in runs if run.fingerprint == dataset.fingerprint]
+    others, most = [run for run in runs if run not in own], min(run.config.test_users or 1 for run in runs)
+    test = HeldOut.read(dataset, Split.TEST, most, Team(), others)
+    for run in own:
+        # It has vectors for the users that it scored, and a warm start scored only what was new.
+        test = test.within(Arrays(run.model_folder / RESULTS).whole("pairs"))
+    if not test.scored:
+        raise InputError(f"{dataset.location} has no test pair that these runs have not trained on. Bring newer data.")
+    results = []
+    for run in runs:
+        recommender = Recommender(run, "evaluation" if run in own else "serving")
+        audience, truth = (
+            (test.audience(recommender.state), test.bundles) if run in own else _translated(recommender, dataset, test)
+        )
+        result = evaluate_on(recommender.state, recommender.scorer, audience, truth, Team())
+        result.report |= {
+            "users": {"test": sampling(test, result.per_user[SERVED])},
+            "test_set": identity(dataset.fingerprint, test.pairs()),
+        }
+        results.append(result)
+    return results
+
+
+def _translated(recommender: Recommender, dataset: Dataset, test: HeldOut) -> tuple[Audience, Lists]:
+    """The test in a run's own numbers. What is new to it comes in as it would when serving."""
+    state, catalogue = recommender.state, recommender.catalogue
+    wanted = {"user": test.users} | {kind: np.arange(dataset.counts[kind]) for kind in KINDS[1:]}
+    theirs = {kind: catalogue.ids[kind].numbers_from(dataset.id_map(kind), numbers) for kind, numbers in wanted.items()}
+
+    def training(relation: str, sources: np.ndarray) -> Lists:
+        source, target = relation.split("_")
+        return (
+            read_lists(dataset, relation, range(dataset.counts[source]), TRAINING)
+            .take(sources)
+            .renumbered(theirs[target])
+        )
+
+    if len(added := np.flatnonzero(theirs["bundle"] == UNKNOWN)):
+        theirs["bundle"][added] = state.count("bundle") + np.arange(len(added))
+        state.add_bundles(training("bundle_item", added))
+    new, bundles = theirs["user"] == UNKNOWN, training("user_bundle", test.users)
+    known = state.known_users(np.maximum(theirs["user"], 0))
+    fresh = state.new_users(
+        bundles,
+        training("user_item", test.users),
+        np.full(len(new), len(catalogue.groupings["user"]) - 1, np.int16),
+    )
+    both = Audience.joined(known, fresh).take(np.arange(len(new)) + len(new) * new)
+    hidden = both.hidden.union(bundles).union(test.spoiled.renumbered(theirs["bundle"]))
+    return replace(both, hidden=hidden), test.bundles.renumbered(theirs["bundle"])
+
+
+def _profit_curve(run: Run) -> list[dict[str, float]]:
+    """As β moves: Recall@20, and the profit that a user's next purchase is expected to bring from the list."""
+    recommender = Recommender(run, "evaluation")
+    profits, pairs = (
+        recommender.needed("profit", "--profit-curve"),
+        Arrays(run.model_folder / RESULTS).whole("pairs"),
+    )
+    if not len(pairs):
+        raise InputError(f"--profit-curve needs test pairs, and {run.location} had none.")
+    users, rows = np.unique(pairs >> 32, return_inverse=True)
+    truth = Lists.from_keys(rows << 32 | pairs & 0xFFFFFFFF, len(users))
+    audience, shelf = recommender.state.known_users(users), Shelf(recommender.state)
+    ranking = recommender.scorer.rank(shelf, audience, POOL)
+    chances, curve = recommender.scorer.probabilities(ranking, shelf, audience, filtered=False), []
+    for beta in BETAS:
+        places = choose_offer(ranking.products, chances, profits, None, 20, beta).places
+        offered = np.where(places == NOTHING, NOTHING, np.take_along_axis(ranking.products, places, 1))
+        gains = np.nan_to_num(profits[offered]) * (offered != NOTHING)
+        bought = metrics.hits(offered, truth) / truth.lengths[:, None]
+        curve.append(
+            {
+                "beta": beta,
+                "recall@20": float(bought.sum(1).mean()),
+                "expected_profit": float((np.take_along_axis(chances, places, 1) * gains).sum(1).mean()),
+                "test_profit": float((bought * gains).sum(1).mean()),
+            }
+        )
+    return curve

@@ -1,0 +1,86 @@
+"""The one `rank`, for evaluation, bulk jobs and `Recommender`."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from hclbr_dist.ops.topk import NOTHING, Ranked, listed, top_k_of_lists, unranked
+from hclbr_dist.ranking.audience import Audience
+from hclbr_dist.ranking.calibration import POOL, probabilities
+from hclbr_dist.ranking.features import candidates_for
+from hclbr_dist.ranking.simple import METHODS
+from hclbr_dist.ranking.state import Shelf, State
+
+USERS_AT_ONCE = 1024
+
+
+class Ranking(NamedTuple):
+    products: np.ndarray
+    scores: np.ndarray
+    # The method that ranked for each user.
+    methods: np.ndarray
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """What validation chose: a method for users with a history, with demographics alone, and with nothing."""
+
+    method: str
+    demographic_method: str
+    cold_method: str
+    weights: list[list[float]] = field(default_factory=list)
+    # The signal behind each column of the weights.
+    signals: list[str] = field(default_factory=list)
+    calibrations: dict[str, list[float]] = field(default_factory=dict)
+
+    @property
+    def signal_names(self) -> list[str]:
+        """Everything that can add to a score."""
+        with_history = self.signals if self.method == "reranker" else [self.method]
+        return list(dict.fromkeys([*with_history, self.demographic_method, self.cold_method]))
+
+    def only(self, method: str) -> "Scorer":
+        """One method for everyone: a baseline."""
+        return replace(self, method=method, demographic_method=method, cold_method=method)
+
+    def methods_for(self, state: State, audience: Audience) -> np.ndarray:
+        uses_items = self.method != "embeddings" or state.config.item_view
+        has_history = (audience.bundles.lengths > 0) | (uses_items & (audience.items.lengths > 0))
+        in_clique = audience.cliques < len(state.catalogue.groupings["user"]) - 1
+        return np.select([has_history, in_clique], [self.method, self.demographic_method], self.cold_method)
+
+    def rank(self, shelf: Shelf, audience: Audience, k: int) -> Ranking:
+        (products, scores), methods = unranked(len(audience), k), self.methods_for(shelf.state, audience)
+        for method in set(methods.tolist()):
+            users = np.flatnonzero(methods == method)
+            for rows in np.split(users, range(USERS_AT_ONCE, len(users), USERS_AT_ONCE)):
+                products[rows], scores[rows] = self._rank_by(method, shelf, audience.take(rows), k)
+        if self.method == "item_overlap" != self.cold_method:
+            self._fill(products, scores, shelf, audience)
+        return Ranking(products, scores, methods)
+
+    def _rank_by(self, method: str, shelf: Shelf, audience: Audience, k: int) -> Ranked:
+        if method != "reranker":
+            return METHODS[method](shelf, audience, k)
+        candidates = candidates_for(shelf, audience, k)
+        return top_k_of_lists(candidates.bundles, candidates.scores(np.float32(self.weights)), k, audience.hidden)
+
+    def _fill(self, products: np.ndarray, scores: np.ndarray, shelf: Shelf, audience: Audience) -> None:
+        """Item overlap ranks only bundles that share an item. The cold method's follow them, scored 0."""
+        rest = replace(audience, hidden=audience.hidden.union(listed(products)))
+        more, gaps = METHODS[self.cold_method](shelf, rest, products.shape[1])[0], products == NOTHING
+        products[gaps], scores[gaps] = more[gaps[:, ::-1]], 0
+
+    def probabilities(self, ranking: Ranking, everything: Shelf, audience: Audience, filtered: bool) -> np.ndarray:
+        """Calibrated, and the same whatever was `filtered` out."""
+        plain = replace(audience, hidden=audience.bundles)
+        unfiltered = self.rank(everything, plain, POOL).scores if filtered else ranking.scores
+        chances = np.zeros(ranking.scores.shape)
+        for method in set(ranking.methods.tolist()):
+            rows = ranking.methods == method
+            sizes = audience.bundles.lengths[rows]
+            chances[rows] = probabilities(
+                method, self.calibrations[method], ranking.scores[rows], unfiltered[rows], sizes
+            )
+        return np.where(ranking.products == NOTHING, 0, chances)

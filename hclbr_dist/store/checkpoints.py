@@ -1,0 +1,115 @@
+"""Checkpoints: the tables, their optimiser and the loop's state, which open at any worker count."""
+
+import uuid
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from data_prep.dataset import KINDS, share
+from data_prep.errors import InputError
+from data_prep.progress import say
+from data_prep.storage import Location
+from hclbr_dist.sharding.tables import Tables
+from hclbr_dist.sharding.team import Team
+from hclbr_dist.store.arrays import INDEX, Arrays, ArrayWriter, Damaged
+
+CHECKPOINTS_KEPT = 2
+
+
+@dataclass
+class LoopState:
+    """With the seed, `step` and `pairs_seen` are the whole random state: every draw is a hash of them."""
+
+    step: int = 0
+    pairs_seen: int = 0
+    train_seconds: float = 0.0
+    best_step: int = 0
+    best_pairs_seen: int = 0
+    best_score: float = -1.0
+    # The folder that holds the best tables so far.
+    best: str | None = None
+    validations_since_best: int = 0
+    plateaus: int = 0
+    history: list[dict[str, float]] = field(default_factory=list)
+
+
+def _matrices(tables: Tables, with_optimiser: bool) -> dict[str, Tensor]:
+    return {"values": tables.values} | (tables.state if with_optimiser else {})
+
+
+def write_tables(
+    folder: Location, tables: Tables, team: Team, state: LoopState | None = None, durable: bool = True
+) -> None:
+    """Each worker writes its share of the rows. With a `state`, the optimiser's go too."""
+    writer, ownership = ArrayWriter(folder, team), tables.ownership
+    for kind in KINDS:
+        rows = ownership.rows(kind, share(ownership.counts[kind], team.rank, team.size))
+        for name, matrix in _matrices(tables, state is not None).items():
+            writer.add(f"{kind}.{name}", matrix[rows].cpu().numpy())
+    writer.finish(asdict(state) if state else None, durable)
+
+
+def read_tables(folder: Location, tables: Tables, with_optimiser: bool = False) -> dict[str, Any]:
+    arrays, ownership = Arrays(folder), tables.ownership
+    for kind in KINDS:
+        for name, matrix in _matrices(tables, with_optimiser).items():
+            for numbers, piece in arrays.read(f"{kind}.{name}", ownership.numbers(kind)):
+                matrix[ownership.rows(kind, numbers)] = torch.from_numpy(piece.copy())
+    return arrays.facts
+
+
+class Checkpoints:
+    """A folder counts once its index is there, and the index is written last."""
+
+    def __init__(self, folder: Location, team: Team) -> None:
+        self.folder, self._team = folder, team
+        # The best tables that each checkpoint on the disk points at.
+        self._kept: dict[str, str | None] = {}
+
+    def _new_name(self, prefix: str, step: int) -> str:
+        return self._team.agree(f"{prefix}-{step:09d}-{uuid.uuid4().hex[:6]}")
+
+    def save_best(self, tables: Tables, state: LoopState) -> None:
+        state.best = self._new_name("best", state.step)
+        write_tables(self.folder / state.best, tables, self._team, durable=False)
+        self._prune(state.best)
+
+    def save(self, tables: Tables, state: LoopState) -> None:
+        if state.best and self._team.leads:
+            for file in (self.folder / state.best).files():
+                file.sync()
+        name = self._new_name("step", state.step)
+        write_tables(self.folder / name, tables, self._team, state)
+        self._kept = dict([*self._kept.items(), (name, state.best)][-CHECKPOINTS_KEPT:])
+        self._prune(state.best)
+
+    def _prune(self, current_best: str | None) -> None:
+        for entry in self.folder.children() if self._team.leads else ():
+            if entry.name not in (*self._kept, *self._kept.values(), current_best):
+                (entry / INDEX).remove()
+                entry.remove()
+        self._team.gather(None)
+
+    def restore(self, tables: Tables) -> LoopState | None:
+        """Load the newest checkpoint that is whole on every worker."""
+        entries = self.folder.children() if self._team.leads else []
+        names = self._team.agree([e.name for e in entries if e.name.startswith("step-") and (e / INDEX).exists()])
+        for name in reversed(names):
+            state, problem = LoopState(), ""
+            try:
+                state = LoopState(**Arrays(self.folder / name).facts)
+                if state.best:
+                    read_tables(self.folder / state.best, tables)
+                read_tables(self.folder / name, tables, with_optimiser=True)
+            except (Damaged, TypeError, KeyError) as error:
+                problem = str(error)
+            if not (problem := max(self._team.gather(problem))):
+                self._kept = {name: state.best}
+                return state
+            if self._team.leads:
+                say(f"Checkpoint {name} is skipped: {problem}.")
+        if names:
+            raise InputError(f"No checkpoint in {self.folder} is whole. Remove that folder to train from the start.")
+        return None

@@ -1,0 +1,119 @@
+"""A RUN's folder and its record, run.json (docs/formats.md)."""
+
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+from data_prep.dataset import Dataset, check_version
+from data_prep.errors import InputError
+from data_prep.storage import Location, PathLike
+from hclbr_dist.config import Config
+
+FORMAT = "hclbr-run"
+FORMAT_VERSION = 1
+RECORD = "run.json"
+METRICS = "metrics.json"
+SCORER = "scorer.json"
+RESULTS = "results"
+
+
+@dataclass(frozen=True)
+class Run:
+    location: Location
+    record: dict[str, Any]
+
+    @classmethod
+    def open(cls, where: PathLike) -> "Run":
+        location = Location.of(where)
+        try:
+            record = (location / RECORD).read_json()
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            record = None
+        if not isinstance(record, dict) or record.get("format") != FORMAT:
+            raise InputError(f"{location} is not a run. Make one with `hclbr train DATASET RUN`.")
+        check_version(record, FORMAT_VERSION, location)
+        return cls(location, record)
+
+    @classmethod
+    def earlier(cls, location: Location, dataset: Dataset, asked: Config) -> "Run | None":
+        """The run in `location` if this job may continue it, or None if the place is free."""
+        if not location.is_file() and all(
+            entry.name.startswith((".lock", f".{RECORD}")) for entry in location.children()
+        ):
+            return None
+        if not (location / RECORD).is_file():
+            raise InputError(f"{location} exists and is not a run. Choose a new folder.")
+        run = cls.open(location)
+        if run.fingerprint != dataset.fingerprint:
+            raise InputError(
+                f"{location} was trained on other data than {dataset.location}. Choose a new folder; "
+                "init_from=RUN starts it from this one."
+            )
+        before, settled = run.record["asked"], run.record["settings"]
+        for key, value in asked.fixed_values().items():
+            if key in before and value not in (before[key], settled[key]):
+                raise InputError(
+                    f"{location} was started with {key}={_shown(settled[key])}, not {_shown(value)}. "
+                    "Repeat its settings to resume it, or choose a new folder."
+                )
+        return run
+
+    @classmethod
+    def start(
+        cls, location: Location, dataset: Dataset, asked: Config, settled: Config, earlier: "Run | None"
+    ) -> "Run":
+        first = {
+            "format": FORMAT,
+            "version": FORMAT_VERSION,
+            "id": uuid.uuid4().hex[:12],
+            "asked": asked.values(),
+        }
+        source = {
+            "location": str(dataset.location),
+            "fingerprint": dataset.fingerprint,
+            "counts": dataset.counts,
+        }
+        record = (earlier.record if earlier else first) | {
+            "dataset": source,
+            "settings": settled.values(),
+            "limits": _limits(asked),
+        }
+        (location / RECORD).write_json(record)
+        return cls(location, record)
+
+    @property
+    def config(self) -> Config:
+        return Config.of(self.record["settings"])
+
+    @property
+    def fingerprint(self) -> str:
+        return self.record["dataset"]["fingerprint"]
+
+    @property
+    def model_folder(self) -> Location:
+        if "model" not in self.record:
+            raise InputError(f"{self.location} has not finished training. Run its `hclbr train` command again.")
+        return self.location / self.record["model"]
+
+    def is_finished_at(self, asked: Config) -> bool:
+        return self.record.get("finished_at") == _limits(asked) and (self.location / METRICS).exists()
+
+    def metrics(self) -> dict[str, Any]:
+        return (self.model_folder / METRICS).read_json()
+
+    def publish(self, model: Location, metrics: dict[str, Any]) -> None:
+        """Make a finished model the one that this run serves."""
+        (model / METRICS).write_json(metrics)
+        (self.location / METRICS).write_json(metrics)
+        (self.location / RECORD).write_json(self.record | {"model": model.name, "finished_at": self.record["limits"]})
+        for entry in self.location.children():
+            if entry.name.startswith("model-") and entry.name != model.name:
+                entry.remove()
+
+
+def _limits(asked: Config) -> list[int | None]:
+    return [asked.epochs, asked.max_steps]
+
+
+def _shown(value: Any) -> str:
+    return "auto" if value is None else ",".join(map(str, value)) if isinstance(value, list) else str(value)

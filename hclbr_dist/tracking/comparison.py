@@ -1,0 +1,91 @@
+"""`compare`: what differs between runs, and whether the difference is more than chance."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from data_prep.dataset import Dataset
+from data_prep.errors import InputError
+from data_prep.storage import PathLike
+from hclbr_dist.ranking import metrics
+from hclbr_dist.ranking.evaluation import SERVED
+from hclbr_dist.ranking.rescoring import score_together, stored_results
+from hclbr_dist.store.run import Run
+from hclbr_dist.tracking.text import SHOWN, table
+
+COMPARED = ("recall@20", "ndcg@20")
+
+
+@dataclass
+class Comparison:
+    names: list[str]
+    # Each setting that differs, with its value in each run.
+    settings: dict[str, list[Any]]
+    # What each run stored, with any figures from a new dataset in place of its own.
+    reports: list[dict[str, Any]]
+    # For each later run, its mean difference from the first and the 95% interval; None on another test set.
+    differences: list[dict[str, tuple[float, float, float]] | None]
+
+    def worse(self) -> list[str]:
+        """The runs whose NDCG@20 is below the first's by more than chance."""
+        if not self.differences or None in self.differences:
+            raise InputError(
+                "A gate needs two runs scored on the same test pairs. Pass --dataset to score them on one."
+            )
+        paired = zip(self.names[1:], self.differences, strict=True)
+        return [name for name, found in paired if found and found[metrics.DECIDING][2] < 0]
+
+    def tables(self) -> dict[str, list[list[Any]]]:
+        differences = [["run", *COMPARED]]
+        for name, found in zip(self.names[1:], self.differences, strict=True):
+            if found:
+                differences.append([name, *("{:+.4f} [{:+.4f}, {:+.4f}]".format(*found[m]) for m in COMPARED)])
+        scored = [
+            [name, *map(r["test"].get, SHOWN), r["steps"], f"{r['train_seconds']:.1f}"]
+            for name, r in zip(self.names, self.reports, strict=True)
+        ]
+        tables = {
+            "Settings that differ": [
+                ["setting", *self.names],
+                *([key, *map(str, values)] for key, values in self.settings.items()),
+            ],
+            "Test metrics": [["run", *SHOWN, "steps", "train_seconds"], *scored],
+            f"Difference from {self.names[0]}, with a 95% paired bootstrap interval": differences,
+        }
+        return {title: rows for title, rows in tables.items() if len(rows) > 1}
+
+    def warnings(self) -> list[str]:
+        return [
+            f"{name} was scored on a different test set from {self.names[0]}, so their metrics do not compare. "
+            "Pass --dataset to score both on one."
+            for name, found in zip(self.names[1:], self.differences, strict=True)
+            if found is None
+        ]
+
+    def __str__(self) -> str:
+        return "\n\n".join([*(f"{title}\n{table(rows)}" for title, rows in self.tables().items()), *self.warnings()])
+
+
+def compare(runs: Sequence[PathLike], dataset: PathLike | None = None) -> Comparison:
+    """Compare runs with the first, on their stored test results or on one dataset's."""
+    opened = [Run.open(run) for run in runs]
+    results = list(map(stored_results, opened)) if dataset is None else score_together(opened, Dataset.open(dataset))
+    names = [run.location.name for run in opened]
+    if len(set(names)) < len(names):
+        names = [str(run.location) for run in opened]
+    values = [run.record["settings"] | {"dataset": run.fingerprint} for run in opened]
+    settings = {
+        key: [v.get(key) for v in values] for key in values[0] if any(v.get(key) != values[0][key] for v in values)
+    }
+
+    differences: list[dict[str, tuple[float, float, float]] | None] = []
+    for result in results[1:]:
+        if result.report["test_set"] != results[0].report["test_set"] or not result.report["test"]:
+            differences.append(None)
+            continue
+        gaps = dict(zip(metrics.NAMES, (result.per_user[SERVED] - results[0].per_user[SERVED]).T, strict=True))
+        differences.append(
+            {name: (float(gaps[name].mean()), *metrics.paired_interval(gaps[name])) for name in COMPARED}
+        )
+    reports = [run.metrics() | result.report for run, result in zip(opened, results, strict=True)]
+    return Comparison(names, settings, reports, differences)

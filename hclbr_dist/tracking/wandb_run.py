@@ -1,0 +1,133 @@
+"""One W&B run for each training run. It gets settings and numbers, and never an ID or an interaction."""
+
+import os
+import queue
+import shlex
+import tempfile
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from data_prep.progress import say
+from data_prep.storage import Location
+from hclbr_dist.store.run import Run
+
+CONNECT_SECONDS, FINISH_SECONDS = 20, 60
+TABLE_METRICS = ("recall@20", "ndcg@20")
+
+
+def _has_credentials() -> bool:
+    from requests.utils import get_netrc_auth
+
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    return get_netrc_auth(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")) is not None
+
+
+def chosen_mode(setting: str | None) -> str:
+    mode = setting or os.environ.get("WANDB_MODE", "online")
+    return mode if mode == "disabled" else "online" if mode == "online" and _has_credentials() else "offline"
+
+
+class Tracker:
+    """W&B runs on a thread of its own, so that neither its start-up nor an outage holds training up."""
+
+    def __init__(self, run: Run, active: bool = True) -> None:
+        self._run, self._config = run, run.config
+        self._calls: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="wandb", daemon=True)
+        self._mode = chosen_mode(self._config.wandb_mode) if active else "disabled"
+        if self._mode != "disabled":
+            self._thread.start()
+
+    def log(self, row: dict[str, float]) -> None:
+        self._calls.put(lambda run: run.log(row))
+
+    def summarise(self, metrics: dict[str, Any], shareable: list[Location]) -> None:
+        """Final figures, under the same names for every model."""
+
+        def send(run: Any) -> None:
+            import wandb
+
+            parts = {"best": metrics["validation"], "test": metrics["test"], "seconds": metrics["seconds"]}
+            parts |= {f"baselines/{name}": values for name, values in metrics["baselines"].items()}
+            flat = {f"{part}/{name}": value for part, values in parts.items() for name, value in values.items()}
+            run.summary.update(
+                flat | {key: metrics[key] for key in ("steps", "best_step", "best_epoch", "train_seconds")}
+            )
+            scored = {self._config.model: metrics["test"]} | metrics["baselines"]
+            rows = [[name, *map(values.get, TABLE_METRICS)] for name, values in scored.items()]
+            run.log({"baselines": wandb.Table(columns=["method", *TABLE_METRICS], data=rows)})
+            if self._config.wandb_artifact:
+                artifact = wandb.Artifact(f"model-{self._run.record['id']}", "model")
+                for file in shareable:
+                    with file.open() as source, artifact.new_file(file.name, "wb") as target:
+                        source.download(target)
+                run.log_artifact(artifact)
+
+        self._calls.put(send)
+
+    def finish(self, succeeded: bool) -> None:
+        self._calls.put(lambda run: run.finish(exit_code=int(not succeeded)))
+        self._calls.put(None)
+        if self._thread.is_alive():
+            self._thread.join(FINISH_SECONDS + 2 * CONNECT_SECONDS)
+
+    def _start(self, folder: str) -> Any:
+        import wandb
+
+        config, dataset = self._config, self._run.record["dataset"]
+        settings = {key: value for key, value in config.values().items() if not key.startswith("wandb_")}
+        settings |= {"dataset_fingerprint": dataset["fingerprint"]} | {f"{k}s": n for k, n in dataset["counts"].items()}
+        run = wandb.init(
+            id=self._run.record["id"],
+            name=self._run.location.name,
+            project=config.wandb_project or os.environ.get("WANDB_PROJECT", "hclbr"),
+            entity=config.wandb_entity,
+            group=config.wandb_group,
+            tags=config.wandb_tags or None,
+            config=settings,
+            allow_val_change=True,
+            dir=folder,
+            mode=self._mode,
+            resume="allow" if self._mode == "online" else None,
+            reinit="create_new",
+            # The console may show IDs, and the command line, code and Git state are not ours to send.
+            settings=wandb.Settings(
+                console="off",
+                silent=True,
+                symlink=False,
+                disable_git=True,
+                disable_code=True,
+                x_disable_meta=True,
+                x_save_requirements=False,
+                init_timeout=CONNECT_SECONDS,
+                finish_timeout=FINISH_SECONDS,
+            ),
+        )
+        # W&B drops rows below its own step, which a resumed run would send.
+        run.define_metric("*", step_metric="step")
+        return run
+
+    def _serve(self) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        place = self._run.location
+        with tempfile.TemporaryDirectory(prefix="hclbr-") as scratch:
+            folder = place.path if place.is_local else scratch
+            try:
+                try:
+                    run = self._start(folder)
+                except Exception as error:
+                    if self._mode != "online":
+                        raise
+                    say(f"W&B cannot be reached ({error}), so this run is kept offline.")
+                    self._mode = "offline"
+                    run = self._start(folder)
+                offline = f"W&B is offline. To upload: wandb sync {shlex.quote(str(place / 'wandb'))}/offline-run-*"
+                say(offline if self._mode == "offline" else f"W&B: {run.url}")
+                while call := self._calls.get():
+                    call(run)
+                for file in Location.of(scratch).files() if self._mode == "offline" else ():
+                    file.copy_to(place / os.path.relpath(file.path, scratch))
+            except Exception as error:
+                say(f"W&B failed ({error}). Training goes on without it.")

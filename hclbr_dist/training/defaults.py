@@ -1,0 +1,46 @@
+"""What `auto` means for each setting, given the data and the number of workers."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from data_prep.dataset import RELATIONS, Dataset, Split
+from data_prep.errors import InputError
+from data_prep.options import MAX_NODES
+from hclbr_dist.config import Config
+
+# Up to these sizes a whole-graph step is about as quick as a sampled one, and it is exact.
+FULL_PLAN_NODES, FULL_PLAN_EDGES = 300_000, 6_000_000
+# The size of dataset that the base rate, decay and UCL weight suit.
+BASE_PAIRS = 35_000
+FEWEST_STEPS, FEWEST_EPOCHS = 8000, 3
+
+
+def _within(value: float, low: int, high: int) -> int:
+    return int(min(max(value, low), high))
+
+
+def settle(config: Config, dataset: Dataset, workers: int) -> Config:
+    """Fill in every `auto` but those that describe the machines."""
+    nodes, bundles = sum(dataset.counts.values()), dataset.counts["bundle"]
+    if nodes > MAX_NODES:
+        raise InputError(f"{dataset.location} has over {MAX_NODES:,} nodes, the limit. Use --k-core or --since.")
+    pairs = dataset.edge_count("user_bundle", [Split.TRAIN])
+    small = nodes <= FULL_PLAN_NODES and sum(map(dataset.edge_count, RELATIONS)) <= FULL_PLAN_EDGES
+    plan = config.plan or ("full" if small and config.tables != "sharded" else "sampled")
+    tables = config.tables or ("replicated" if plan == "full" else "sharded")
+    steps_per_epoch = pairs / (config.batch_size * workers)
+    growth = math.sqrt(max(1.0, pairs / BASE_PAIRS))
+    automatic: dict[str, Any] = {
+        "plan": plan,
+        "tables": tables,
+        "epochs": max(FEWEST_EPOCHS, math.ceil(FEWEST_STEPS / steps_per_epoch)),
+        "learning_rate": 3e-3,
+        # Replicated tables decay on every step, touched or not, which adds up over a long epoch.
+        "weight_decay": 1e-4 if tables == "sharded" else 1e-4 * min(1.0, math.sqrt(100 / steps_per_epoch)),
+        "ucl_weight": min(0.01 * growth, 0.05) * (2 if config.ucl_directions == "item_to_bundle" else 1),
+        "validate_every": _within(steps_per_epoch, 50, 2000),
+        "validation_users": _within(5e9 / bundles, 5_000, 20_000),
+        "test_users": _within(2e10 / bundles, 10_000, 200_000),
+    }
+    return replace(config, **{key: value for key, value in automatic.items() if getattr(config, key) is None})

@@ -1,0 +1,115 @@
+"""What happens before and after the workers run: checks, the RUN's record and its lock."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import psutil
+
+from data_prep.dataset import RELATIONS, Dataset
+from data_prep.errors import InputError
+from data_prep.progress import say
+from data_prep.storage import Location, PathLike
+from data_prep.tasks import core_count
+from hclbr_dist.config import Config
+from hclbr_dist.store.lock import locked
+from hclbr_dist.store.run import Run
+from hclbr_dist.training.defaults import settle
+from hclbr_dist.training.sizing import check_fits
+
+
+class Placement(NamedTuple):
+    workers: int
+    device: str
+    threads: int
+    host_bytes: float
+    # A GPU's memory, where it is known.
+    device_bytes: float | None
+
+    def applied_to(self, config: Config) -> Config:
+        return Config.of(config.values() | {"workers": self.workers, "device": self.device, "threads": self.threads})
+
+
+class Launcher(Protocol):
+    """Somewhere to run workers."""
+
+    def place(self, config: Config) -> Placement: ...
+
+    def launch(self, dataset: Dataset, run: Run) -> dict[str, Any]: ...
+
+
+def place_on_this_machine(config: Config) -> Placement:
+    import torch
+
+    gpus = torch.cuda.device_count() if config.device != "cpu" else 0
+    if config.device == "cuda" and not gpus:
+        raise InputError("device=cuda, but torch sees no GPU here. Use device=cpu.")
+    workers = config.workers or gpus or 1
+    if workers > gpus > 0:
+        raise InputError(f"workers={workers} needs as many GPUs, and there are {gpus}. Use workers={gpus}.")
+    memory, limit = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and limit.read_text().strip().isdigit():
+        memory = min(memory, int(limit.read_text()))
+    threads = config.threads or max(1, min(core_count(), psutil.cpu_count(logical=False) or core_count()) // workers)
+    device_bytes = torch.cuda.get_device_properties(0).total_memory if gpus else None
+    return Placement(workers, "cuda" if gpus else "cpu", threads, memory / workers, device_bytes)
+
+
+class InProcess:
+    """One worker, in the calling process."""
+
+    def __init__(self, listener: Callable[[dict[str, float]], None] | None = None) -> None:
+        self._listener = listener
+
+    def place(self, config: Config) -> Placement:
+        return place_on_this_machine(config)
+
+    def launch(self, dataset: Dataset, run: Run) -> dict[str, Any]:
+        import torch
+
+        from hclbr_dist.sharding.team import Team
+        from hclbr_dist.training.pipeline import run_worker
+
+        threads = torch.get_num_threads()
+        torch.set_num_threads(run.config.threads or threads)
+        try:
+            return run_worker(dataset, run, Team(device=torch.device(str(run.config.device))), self._listener)
+        finally:
+            torch.set_num_threads(threads)
+
+
+def run_job(dataset: Dataset, where: PathLike, asked: Config, launcher: Launcher) -> dict[str, Any]:
+    from hclbr_dist.ranking.catalogue import check_cecf_columns
+    from hclbr_dist.training.loop import Diverged
+    from hclbr_dist.training.warm_start import earlier_runs
+
+    location = Location.of(where)
+    if asked.init_from and "://" not in asked.init_from:
+        asked = replace(asked, init_from=str(Location.of(asked.init_from)))
+    check_cecf_columns(dataset, asked)
+    earlier_runs(asked)
+    config = _continuing(asked, Run.earlier(location, dataset, asked))
+    placement = launcher.place(config)
+    config = placement.applied_to(settle(config, dataset, placement.workers))
+    edges = {relation: dataset.edge_count(relation) for relation in RELATIONS}
+    check_fits(dataset.counts, edges, config, placement.workers, placement.host_bytes, placement.device_bytes)
+    with locked(location):
+        earlier = Run.earlier(location, dataset, asked)
+        if earlier and earlier.is_finished_at(asked):
+            say(f"{location} has finished already.")
+            report = earlier.metrics()
+        else:
+            run = Run.start(location, dataset, asked, config, earlier)
+            say(
+                f"Training {config.model}: plan={config.plan} tables={config.tables} workers={config.workers} device={config.device}"
+            )
+            report = launcher.launch(dataset, run)
+    if "failure" in report:
+        raise Diverged(f"{report['failure']} {location} keeps the best model so far.")
+    return report
+
+
+def _continuing(asked: Config, earlier: Run | None) -> Config:
+    """A resumed run keeps what `auto` meant when it started."""
+    return Config.of(asked.values() | earlier.config.fixed_values()) if earlier else asked

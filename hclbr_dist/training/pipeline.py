@@ -1,0 +1,198 @@
+"""One worker's whole job: train, evaluate, rerank, refit, publish."""
+
+import math
+import uuid
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from data_prep.dataset import Dataset, Split
+from data_prep.errors import InputError
+from data_prep.progress import Progress, say
+from hclbr_dist.graph.inference import Inference
+from hclbr_dist.graph.shards import EVERYTHING, TRAINING, Shard
+from hclbr_dist.ops.similarity import has_fast_bfloat16
+from hclbr_dist.ranking import metrics
+from hclbr_dist.ranking.catalogue import write_catalogue
+from hclbr_dist.ranking.choosing import choose
+from hclbr_dist.ranking.evaluation import evaluate_on, identity, joined, sampling
+from hclbr_dist.ranking.heldout import HeldOut
+from hclbr_dist.ranking.state import State
+from hclbr_dist.sharding.tables import Tables
+from hclbr_dist.sharding.team import Team
+from hclbr_dist.store.arrays import ArrayWriter
+from hclbr_dist.store.checkpoints import Checkpoints, LoopState, read_tables, write_tables
+from hclbr_dist.store.run import RESULTS, SCORER, Run
+from hclbr_dist.tracking.phases import Phases
+from hclbr_dist.tracking.wandb_run import Tracker
+from hclbr_dist.training.loop import RATE_CUT, STEPS_PER_ROUND, Diverged, Listener, Loop
+from hclbr_dist.training.snapshots import write_snapshot
+from hclbr_dist.training.stepper import Stepper, make_tables
+from hclbr_dist.training.warm_start import copy_rows, earlier_runs
+
+# The refit sees this share of the pairs that the best tables saw, and a whole pass if that is short.
+REFIT_SHARE, SHORT_PASS_STEPS = 0.25, 500
+
+
+def run_worker(dataset: Dataset, run: Run, team: Team, listener: Listener | None = None) -> dict[str, Any]:
+    """Returns the run's metrics. `listener` hears the training's progress."""
+    tracker, succeeded = Tracker(run, active=team.leads), False
+    try:
+        report = _Pipeline(dataset, run, team, tracker, listener).run()
+        succeeded = True
+        return report
+    finally:
+        tracker.finish(succeeded)
+
+
+class _Pipeline:
+    def __init__(self, dataset: Dataset, run: Run, team: Team, tracker: Tracker, listener: Listener | None) -> None:
+        self.dataset, self.job, self.team, self.tracker, self.listener = dataset, run, team, tracker, listener
+        config, self.phases = run.config, Phases()
+        fast = torch.cuda.is_bf16_supported(False) if team.device.type == "cuda" else has_fast_bfloat16()
+        self.config = replace(
+            config, precision=config.precision or ("bfloat16" if all(team.gather(fast)) else "float32")
+        )
+        self.earlier = earlier_runs(config)
+        self.model = run.location / team.agree(f"model-{uuid.uuid4().hex[:12]}")
+        self.state, self.failure = LoopState(), ""
+
+    def run(self) -> dict[str, Any]:
+        dataset, config, team = self.dataset, self.config, self.team
+        assert config.validation_users and config.test_users
+        with self.phases("loading"):
+            validation = HeldOut.read(dataset, Split.VALIDATION, config.validation_users, team, self.earlier)
+            test = HeldOut.read(dataset, Split.TEST, config.test_users, team, self.earlier)
+        if not validation.scored:
+            cause = "init_from's run has seen every validation pair" if self.earlier else "No validation user was drawn"
+            raise InputError(f"{cause} of {dataset.location}. Bring newer data, or raise validation_users.")
+        tables = make_tables(dataset.counts, config, team) if config.has_embeddings else None
+        inference = self._train(tables, validation) if tables else None
+        with self.phases("evaluation"):
+            write_catalogue(self.model, dataset, config, team)
+            scored_users = np.union1d(validation.users, test.users)
+            write_snapshot(self.model / "evaluation", dataset, TRAINING, team, inference, scored_users)
+        del inference
+        report = self._evaluate(validation, test)
+        self._serve(tables)
+
+        state, pairs = self.state, dataset.edge_count("user_bundle", TRAINING)
+        report |= {
+            "steps": state.step,
+            "train_seconds": state.train_seconds,
+            "best_step": state.best_step,
+            "best_epoch": state.best_pairs_seen / pairs,
+            "precision": config.precision,
+            "seconds": dict(self.phases.seconds) | {"training": state.train_seconds},
+            "history": state.history,
+        } | ({"failure": self.failure} if self.failure else {})
+        if team.leads:
+            self.job.publish(self.model, report)
+            vectors = [file for file in (self.model / "serving").files() if file.name.startswith("bundle_vectors")]
+            self.tracker.summarise(report, [self.model / SCORER, *vectors])
+        team.gather(None)
+        return report
+
+    def _say(self, message: str) -> None:
+        if self.team.leads:
+            say(message)
+
+    def _shard(self, splits: tuple[Split, ...]) -> Shard:
+        with self.phases("loading"):
+            return Shard(self.dataset, splits, self.team if self.config.plan == "sampled" else self.team.alone())
+
+    def _hear(self, row: dict[str, float]) -> None:
+        self.tracker.log(row)
+        if (score := row.get(f"validation/{metrics.DECIDING}")) is not None:
+            self._say(f"Step {row['step']:,}, epoch {row['epoch']:.2f}: validation {metrics.DECIDING} {score:.4f}")
+        if self.listener:
+            self.listener(row)
+
+    def _train(self, tables: Tables, validation: HeldOut) -> Inference:
+        """Leave the best tables loaded."""
+        shard, checkpoints = self._shard(TRAINING), Checkpoints(self.job.location / "checkpoints", self.team)
+        with self.phases("loading"):
+            if restored := checkpoints.restore(tables):
+                self.state = restored
+                self._say(f"Resuming from step {restored.step:,}")
+            else:
+                tables.initialise(self.config.seed)
+                for run in self.earlier:
+                    copy_rows(run, self.dataset, tables)
+        try:
+            Loop(shard, tables, validation, checkpoints, self.config, self.team, self.phases).run(
+                self.state, self._hear
+            )
+        except Diverged as error:
+            self.failure = f"{error} Train into a new RUN with a lower learning_rate."
+            if self.state.best is None:
+                raise Diverged(self.failure) from None
+        assert self.state.best
+        with self.phases("checkpoints"):
+            read_tables(checkpoints.folder / self.state.best, tables)
+        return Inference(shard, tables, self.config)
+
+    def _evaluate(self, validation: HeldOut, test: HeldOut) -> dict[str, Any]:
+        team, state = self.team, State(self.model, "evaluation", self.config)
+        self._say("Fitting the reranker and scoring" if self.config.rerank else "Scoring")
+        with self.phases("reranker" if self.config.rerank else "evaluation"):
+            scorer, lists, choices = choose(state, validation, team)
+        with self.phases("evaluation"):
+            on_validation = joined(metrics.per_user(lists, validation.bundles), team)
+            results = evaluate_on(state, scorer, test.audience(state), test.bundles, team)
+            writer = ArrayWriter(self.model / RESULTS, team)
+            for method, values in results.per_user.items():
+                writer.add_once(method, values)
+            writer.add_once("pairs", pairs := joined(test.pairs(), team))
+            writer.finish()
+        if team.leads:
+            (self.model / SCORER).write_json(asdict(scorer))
+        return (
+            {"validation": metrics.means(on_validation)}
+            | results.report
+            | {
+                "users": {
+                    "validation": sampling(validation, on_validation),
+                    "test": sampling(test, results.per_user["served"]),
+                },
+                "test_set": identity(self.dataset.fingerprint, pairs),
+                "served_by": {
+                    "a history": scorer.method,
+                    "demographics": scorer.demographic_method,
+                    "nothing": scorer.cold_method,
+                },
+                "choices": choices,
+            }
+        )
+
+    def _serve(self, tables: Tables | None) -> None:
+        inference = None
+        if tables:
+            shard = self._shard(EVERYTHING)
+            if self.config.refit and not self.failure:
+                with self.phases("refit"):
+                    self._refit(shard, tables)
+            inference = Inference(shard, tables, self.config)
+        with self.phases("serving state"):
+            if tables:
+                write_tables(self.model / "tables", tables, self.team)
+            write_snapshot(self.model / "serving", self.dataset, EVERYTHING, self.team, inference)
+
+    def _refit(self, shard: Shard, tables: Tables) -> None:
+        assert self.config.learning_rate and self.state.best
+        stepper = Stepper(shard, tables, self.config, self.team)
+        per_step = stepper.pairs_per_step
+        short_pass = min(stepper.pair_count / per_step, SHORT_PASS_STEPS, self.state.best_step)
+        steps = math.ceil(max(REFIT_SHARE * self.state.best_pairs_seen / per_step, short_pass))
+        tables.reset_optimiser()
+        with Progress("Refit", steps, shown=self.team.leads) as progress:
+            for first in range(0, steps, STEPS_PER_ROUND):
+                some = range(first, min(first + STEPS_PER_ROUND, steps))
+                losses = stepper.run(some, first * per_step, self.config.learning_rate * RATE_CUT)
+                progress.advance(len(some))
+                if not math.isfinite(losses["total"]):
+                    self.failure = "The loss stopped being finite in the refit. Use refit=false in a new RUN."
+                    read_tables(self.job.location / "checkpoints" / self.state.best, tables)
+                    return

@@ -1,0 +1,9 @@
+#!/usr/bin/env python3
+"""`hclbr recommend` as a Ray job. It takes the same arguments."""
+
+import sys
+
+from hclbr_dist.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["recommend", *sys.argv[1:]], as_job=True))
