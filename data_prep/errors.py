@@ -1,4 +1,4 @@
-"""The one error that users are meant to see."""
+"""The errors that users are meant to see."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class InputError(ValueError):
     """A mistake in what the user gave. The message names the place, the cause and the remedy."""
+
+
+class Diverged(ArithmeticError):
+    """The loss stopped being finite. Running again would only repeat that."""
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

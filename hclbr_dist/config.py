@@ -48,7 +48,7 @@ class Config:
     normalize_layers: bool = setting(True, "L2-normalise each propagated layer before the sum")
     item_view: bool = setting(True, "Use the item view, and with it the contrastive terms")
     augmentation: Literal["none", "edge", "message"] = setting("edge", "What is dropped in training")
-    dropout: float = setting(0.2, "ρ, the rate of the augmentation", 0, 0.95)
+    dropout: float = setting(0.4, "ρ, the rate of the augmentation", 0, 0.95)
     temperature: float = setting(0.25, "τ, in all contrastive terms", 0.02)
     ucl_weight: float | None = setting(None, "λ1 on each UCL term")
     ucl_directions: Literal["both", "item_to_bundle"] = setting("both", "Which view's nodes are anchors")

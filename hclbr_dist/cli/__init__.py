@@ -4,7 +4,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from data_prep.errors import InputError
+from data_prep.errors import Diverged, InputError
 from hclbr_dist.cli import commands
 from hclbr_dist.cli.arguments import parse
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None, as_job: bool = False) -> int:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         arguments.as_job = as_job
         return getattr(commands, arguments.command)(arguments) or 0
-    except (InputError, ArithmeticError, OSError) as error:
+    except (InputError, Diverged, OSError) as error:
         print(f"hclbr: {error}", file=sys.stderr)
         return MISTAKE if isinstance(error, InputError) else FAILURE
     except KeyboardInterrupt:

@@ -15,8 +15,17 @@ from data_prep.errors import InputError
 from data_prep.storage import Location, PathLike
 from data_prep.tasks import core_count
 
-# Ray Train would wait ten minutes for a frozen worker, and two seconds between looks at finished ones.
-TRAIN_SETTINGS = {"RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": "60", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
+RAY_SETTINGS = {
+    # Ray Train would wait ten minutes for a frozen worker, and two seconds between looks at finished ones.
+    "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": "60",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    # It tells a training function of coming preemptions, and ours does not ask.
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    # Under `uv run`, Ray would upload the current folder.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Progress lines differ only in their numbers, and would be merged.
+    "RAY_DEDUP_LOGS": "0",
+}
 OBJECT_STORE_BYTES = 300 << 20
 
 
@@ -49,8 +58,7 @@ _TOKEN = secrets.token_hex(32)
 def connected(cpus: int = 1) -> Iterator[None]:
     """A private Ray is told that it has at least `cpus`, so that it runs more workers than there are cores."""
     with ExitStack() as stack:
-        settings = TRAIN_SETTINGS | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_DEDUP_LOGS": "0"}
-        stack.enter_context(mock.patch.dict(os.environ, {k: v for k, v in settings.items() if k not in os.environ}))
+        stack.enter_context(mock.patch.dict(os.environ, {k: v for k, v in RAY_SETTINGS.items() if k not in os.environ}))
         if on_a_cluster():
             import ray
 

@@ -1,13 +1,56 @@
 """`train`: in the calling process for one worker, and under Ray Train for more."""
 
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
 
-from data_prep.dataset import Dataset
-from data_prep.storage import PathLike
-from hclbr_dist.cluster.connection import lasting
-from hclbr_dist.cluster.ray_train import RayLauncher
+from data_prep.dataset import MANIFEST, Dataset
+from data_prep.errors import InputError
+from data_prep.storage import Location, PathLike
+from hclbr_dist.cluster.capacity import node_types, place_on
+from hclbr_dist.cluster.connection import connected, lasting, on_a_cluster
 from hclbr_dist.config import Config
-from hclbr_dist.training.job import InProcess, place_on_this_machine, run_job
+from hclbr_dist.store.run import RECORD, Run
+from hclbr_dist.training.job import InProcess, Placement, place_on_this_machine, run_job
+
+T = TypeVar("T")
+
+
+def require_shared(files: list[Location], team: Any) -> None:
+    """Raise on every worker if one of them cannot see a file."""
+    for file in files:
+        if not all(team.gather(file.exists())):
+            raise InputError(f"Not every node can see {file.parent}. Put it on shared storage, or on S3.")
+
+
+def _train(dataset: Dataset, run: Run, team: Any) -> dict[str, Any]:
+    from hclbr_dist.training.pipeline import run_worker
+
+    require_shared([dataset.location / MANIFEST, run.location / RECORD], team)
+    return run_worker(dataset, run, team)
+
+
+class RayLauncher(ExitStack):
+    """Holds the connection to Ray while it is entered."""
+
+    def place(self, config: Config) -> Placement:
+        if not on_a_cluster():
+            return place_on_this_machine(config)
+        self.enter_context(connected())
+        return place_on(node_types(), config)
+
+    def launch(self, dataset: Dataset, run: Run) -> dict[str, Any]:
+        return self.run(partial(_train, dataset, run), run.config)
+
+    def run(self, work: Callable[[Any], T], config: Config) -> T:
+        assert config.workers and config.threads
+        private = not on_a_cluster()
+        self.enter_context(connected(config.workers * config.threads))
+        # Ray reads its settings on import, so that waits until they are in place.
+        from hclbr_dist.cluster.ray_train import run_on_workers
+
+        return run_on_workers(work, config, private)
 
 
 def train(dataset: PathLike, run: PathLike, *, always_ray: bool = False, **settings: Any) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from data_prep.prepare import prepare
 from data_prep.storage import PathLike
 from data_prep.synth import synth
 from hclbr_dist.cluster.connection import lasting
-from hclbr_dist.cluster.ray_train import RayLauncher, require_shared
+from hclbr_dist.cluster.launch import RayLauncher, require_shared
 from hclbr_dist.config import Config
 from hclbr_dist.graph.shards import TRAINING, Shard
 from hclbr_dist.sharding.team import Team

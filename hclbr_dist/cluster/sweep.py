@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from data_prep.dataset import Dataset
-from data_prep.errors import InputError
+from data_prep.errors import Diverged, InputError
 from data_prep.storage import Location, PathLike
 from hclbr_dist.cluster.capacity import node_types, place_on
 from hclbr_dist.cluster.connection import connected, lasting
@@ -51,8 +51,6 @@ def draw_points(grid: dict[str, Any], trials: int, seed: int) -> list[dict[str, 
 
 def _trial(dataset: Dataset, folder: Location, settings: list[dict[str, Any]], params: dict[str, int]) -> None:
     from ray import tune
-
-    from hclbr_dist.training.loop import Diverged
 
     best, count = -1.0, itertools.count(1)
 

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+# Long enough for the slowest worker's share of loading or saving. Ray notices a frozen one much sooner.
+COLLECTIVE_SECONDS = 7200
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Team:
 
     def with_own_group(self) -> "Team":
         """The same workers, for a thread whose host exchanges must not interleave with this one's."""
-        group = dist.new_group(backend="gloo", timeout=timedelta(hours=2)) if self.size > 1 else None
+        group = dist.new_group(backend="gloo", timeout=timedelta(seconds=COLLECTIVE_SECONDS)) if self.size > 1 else None
         return Team(self.rank, self.size, self.device, group)
 
     @property

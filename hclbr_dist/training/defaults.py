@@ -11,7 +11,7 @@ from hclbr_dist.config import Config
 
 # Up to these sizes a whole-graph step is about as quick as a sampled one, and it is exact.
 FULL_PLAN_NODES, FULL_PLAN_EDGES = 300_000, 6_000_000
-# The size of dataset that the base rate, decay and UCL weight suit.
+# The size of dataset that the base decay and UCL weight suit.
 BASE_PAIRS = 35_000
 FEWEST_STEPS, FEWEST_EPOCHS = 8000, 3
 
@@ -30,15 +30,15 @@ def settle(config: Config, dataset: Dataset, workers: int) -> Config:
     plan = config.plan or ("full" if small and config.tables != "sharded" else "sampled")
     tables = config.tables or ("replicated" if plan == "full" else "sharded")
     steps_per_epoch = pairs / (config.batch_size * workers)
-    growth = math.sqrt(max(1.0, pairs / BASE_PAIRS))
+    growth = max(1.0, pairs / BASE_PAIRS)
     automatic: dict[str, Any] = {
         "plan": plan,
         "tables": tables,
         "epochs": max(FEWEST_EPOCHS, math.ceil(FEWEST_STEPS / steps_per_epoch)),
         "learning_rate": 3e-3,
-        # Replicated tables decay on every step, touched or not, which adds up over a long epoch.
-        "weight_decay": 1e-4 if tables == "sharded" else 1e-4 * min(1.0, math.sqrt(100 / steps_per_epoch)),
-        "ucl_weight": min(0.01 * growth, 0.05) * (2 if config.ucl_directions == "item_to_bundle" else 1),
+        # The loss is a mean, so each pair's pull on a row weakens as the data grows; decay must weaken too.
+        "weight_decay": max(8e-5 * growth**-0.75, 1e-6),
+        "ucl_weight": min(0.012 * growth**0.5, 0.03) * (2 if config.ucl_directions == "item_to_bundle" else 1),
         "validate_every": _within(steps_per_epoch, 50, 2000),
         "validation_users": _within(5e9 / bundles, 5_000, 20_000),
         "test_users": _within(2e10 / bundles, 10_000, 200_000),

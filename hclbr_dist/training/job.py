@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import psutil
 
 from data_prep.dataset import RELATIONS, Dataset
-from data_prep.errors import InputError
+from data_prep.errors import Diverged, InputError
 from data_prep.progress import say
 from data_prep.storage import Location, PathLike
 from data_prep.tasks import core_count
@@ -81,7 +81,6 @@ class InProcess:
 
 def run_job(dataset: Dataset, where: PathLike, asked: Config, launcher: Launcher) -> dict[str, Any]:
     from hclbr_dist.ranking.catalogue import check_cecf_columns
-    from hclbr_dist.training.loop import Diverged
     from hclbr_dist.training.warm_start import earlier_runs
 
     location = Location.of(where)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from data_prep.errors import Diverged
 from data_prep.progress import Progress
 from hclbr_dist.config import Config
 from hclbr_dist.graph.inference import Inference
@@ -28,10 +29,6 @@ RATE_CUT = 0.3
 CHECKPOINT_SHARE = 0.04
 # Hears each round's losses and each validation's metrics.
 Listener = Callable[[dict[str, float]], None]
-
-
-class Diverged(ArithmeticError):
-    """The loss stopped being finite. Running again would only repeat that."""
 
 
 class Loop:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from data_prep.dataset import Dataset, Split
-from data_prep.errors import InputError
+from data_prep.errors import Diverged, InputError
 from data_prep.progress import Progress, say
 from hclbr_dist.graph.inference import Inference
 from hclbr_dist.graph.shards import EVERYTHING, TRAINING, Shard
@@ -27,7 +27,7 @@ from hclbr_dist.store.checkpoints import Checkpoints, LoopState, read_tables, wr
 from hclbr_dist.store.run import RESULTS, SCORER, Run
 from hclbr_dist.tracking.phases import Phases
 from hclbr_dist.tracking.wandb_run import Tracker
-from hclbr_dist.training.loop import RATE_CUT, STEPS_PER_ROUND, Diverged, Listener, Loop
+from hclbr_dist.training.loop import RATE_CUT, STEPS_PER_ROUND, Listener, Loop
 from hclbr_dist.training.snapshots import write_snapshot
 from hclbr_dist.training.stepper import Stepper, make_tables
 from hclbr_dist.training.warm_start import copy_rows, earlier_runs
