@@ -30,26 +30,26 @@ Outcome = tuple[str, bool, str]
 
 
 def gradient_error(dataset: Dataset, config: Config, team: Team) -> float:
-    """How far one step's gradient is from that of a lone CPU worker which averages the same batches."""
+    """How far one step's loss and gradient are from those of a lone CPU worker which averages the same batches."""
     tables = make_tables(dataset.counts, config, team)
     tables.initialise(config.seed)
     stepper = Stepper(
         Shard(dataset, TRAINING, team if config.plan == "sampled" else team.alone()), tables, config, team
     )
     step = stepper.planner.plan(stepper.batches.draw(0, 0), 0, 0)
-    stepper.differentiate(step)
+    loss = sum(team.gather(float(stepper.differentiate(step)["total"])))
 
     lone_config = replace(config, plan="full", tables="replicated")
     lone_tables, expected = make_tables(dataset.counts, lone_config, Team()), torch.zeros(())
     lone_tables.initialise(config.seed)
     lone = Stepper(Shard(dataset, TRAINING, Team()), lone_tables, lone_config, Team())
     for batch in team.gather(step.batch):
-        lone.differentiate(lone.planner.plan(batch, 0, 0))
+        loss -= float(lone.differentiate(lone.planner.plan(batch, 0, 0))["total"])
         expected = expected + lone_tables.dense_gradient(None) / team.size
         lone_tables.update(None, 1, rate=0.0, decay=0.0)
     own_nodes = tables.ownership.nodes_of(np.arange(tables.ownership.row_count, dtype=np.int32))
     error = (tables.dense_gradient(step.ticket).cpu() - expected[own_nodes]).abs().max() / expected.abs().max()
-    return max(team.gather(float(error)))
+    return max(abs(loss) / team.size, *team.gather(float(error)))
 
 
 def _collectives_work(team: Team) -> bool:

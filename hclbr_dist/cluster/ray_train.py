@@ -49,7 +49,9 @@ def run_on_workers(work: Callable[[Team], T], config: Config, private: bool) -> 
             # A restarted group must not read the last one's file.
             meeting, context = broadcast_from_rank_zero(uuid.uuid4().hex), ray.train.get_context()
             ranks = context.get_world_size(), context.get_world_rank()
-            dist.init_process_group(backend, f"file://{scratch}/{meeting}", timedelta(seconds=COLLECTIVE_SECONDS), *ranks)
+            dist.init_process_group(
+                backend, f"file://{scratch}/{meeting}", timedelta(seconds=COLLECTIVE_SECONDS), *ranks
+            )
         try:
             return work(Team.joined(get_device()))
         except (InputError, Diverged) as error:
@@ -61,7 +63,9 @@ def run_on_workers(work: Callable[[Team], T], config: Config, private: bool) -> 
             in_worker,
             torch_config=(_FileRendezvous if private else TorchConfig)(backend, timeout_s=COLLECTIVE_SECONDS),
             scaling_config=ray.train.ScalingConfig(
-                num_workers=config.workers, use_gpu=gpu, resources_per_worker={"CPU": threads} | ({"GPU": 1} if gpu else {})
+                num_workers=config.workers,
+                use_gpu=gpu,
+                resources_per_worker={"CPU": threads} | ({"GPU": 1} if gpu else {}),
             ),
             # Checkpoints are in RUN, where a restarted worker finds them. Ray's own storage holds nothing.
             run_config=ray.train.RunConfig(

@@ -1,0 +1,64 @@
+# `ray up cluster.yaml`: a CPU head and up to eight four-GPU workers on AWS. See docs/cluster.md.
+# Change the region, the bucket and the instance profile before the first start.
+cluster_name: hclbr
+auth_mode: token
+max_workers: 8
+idle_timeout_minutes: 10
+
+provider:
+  type: aws
+  region: us-west-2
+  # One zone, so that workers exchange rows over short links.
+  availability_zone: us-west-2a
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: rayproject/ray:2.61.0-py311-gpu
+  container_name: hclbr
+  run_options:
+    - --ulimit nofile=65536:65536
+    # Shared storage. DATASET and RUN go below it, and the demo puts its own there.
+    - --env HCLBR_STORAGE=s3://your-bucket/hclbr
+    - --env AWS_DEFAULT_REGION=us-west-2
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {}
+    node_config:
+      InstanceType: m6i.2xlarge
+      IamInstanceProfile: &profile
+        # It needs to read and write the bucket and, on the head, to start instances.
+        Name: your-instance-profile
+      BlockDeviceMappings: &disk
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 300, VolumeType: gp3, Encrypted: true}
+  gpu_worker:
+    min_workers: 0
+    max_workers: 8
+    resources: {CPU: 48, GPU: 4}
+    node_config:
+      InstanceType: g5.12xlarge
+      IamInstanceProfile: *profile
+      BlockDeviceMappings: *disk
+
+file_mounts:
+  ~/hclbr-dist: .
+rsync_exclude: ["**/.git", "**/.git/**"]
+rsync_filter: [".gitignore"]
+
+setup_commands:
+  - pip install --constraint ~/hclbr-dist/constraints.txt ~/hclbr-dist
+
+# The dashboard listens on the head's loopback only. `ray dashboard cluster.yaml` tunnels to it.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    cd ~/hclbr-dist && ray start --head --port=6379 --object-manager-port=8076
+    --dashboard-host=127.0.0.1 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076

@@ -1,0 +1,75 @@
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import hclbr_dist as api
+from data_prep.storage import Location
+from tests.helpers import QUICK, free_port
+
+# Nothing in the tests may reach, or look for, a service outside this machine.
+for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "RAY_ADDRESS", "AWS_PROFILE"):
+    os.environ.pop(name, None)
+os.environ |= {
+    "WANDB_MODE": "disabled",
+    "WANDB_ERROR_REPORTING": "false",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_ACCESS_KEY_ID": "test",
+    "AWS_SECRET_ACCESS_KEY": "test",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+}
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def shop_source(tmp_path_factory):
+    return Path(api.synth(tmp_path_factory.mktemp("shop-source"), api.SynthOptions(600, 400, 600)).path)
+
+
+@pytest.fixture(scope="session")
+def shop(shop_source, tmp_path_factory):
+    return api.prepare(shop_source, tmp_path_factory.mktemp("shop"))
+
+
+@pytest.fixture(scope="session")
+def shop_run(shop, tmp_path_factory):
+    run = tmp_path_factory.mktemp("runs") / "shop"
+    api.train(shop.location, run, **QUICK | {"max_steps": 150, "rerank": True})
+    return run
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("HCLBR_DATASETS"):
+        pytest.skip("HCLBR_DATASETS does not name a folder of the public datasets")
+    return Path(os.environ["HCLBR_DATASETS"])
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """Gives the URI of a path in a bucket on a loopback S3 server."""
+    port = free_port()
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(300):
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.1)
+            query = f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1"
+            bucket = Location.of(f"s3://bucket?{query}&allow_bucket_creation=true")
+            bucket.filesystem.create_dir("bucket")
+            yield lambda path: f"s3://bucket/{path}?{query}"
+        finally:
+            server.terminate()

@@ -1,0 +1,104 @@
+import csv
+import json
+import socket
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from data_prep.dataset import KINDS, RELATIONS, Split, ends
+from hclbr_dist.store.arrays import Arrays
+from hclbr_dist.store.run import Run
+
+ROOT = Path(__file__).parent.parent
+QUICK = {"batch_size": 256, "max_steps": 40, "validate_every": 10, "rerank": False, "scl_negatives": 32, "threads": 1}
+
+
+def as_arguments(settings):
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def write_source(folder, **tables):
+    """Each table is a header and rows."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, rows in tables.items():
+        with open(folder / f"{name}.csv", "w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows(rows)
+    return folder
+
+
+def random_tables(seed, users=30, bundles=20, items=25, dated=False):
+    rng = np.random.default_rng(seed)
+
+    def pairs(left, right, sizes, count, with_time):
+        drawn = sorted(
+            {(f"{left[0]}{rng.integers(sizes[0])}", f"{right[0]}{rng.integers(sizes[1])}") for _ in range(count)}
+        )
+        rows = [[*pair, *([1_700_000_000 + int(rng.integers(60)) * 86_400] * with_time)] for pair in drawn]
+        return [[f"{left}_id", f"{right}_id", *["timestamp"] * with_time], *rows]
+
+    return {
+        "user_bundle": pairs("user", "bundle", (users, bundles), users * 6, dated),
+        "user_item": pairs("user", "item", (users + 2, items), users * 3, dated),
+        "bundle_item": pairs("bundle", "item", (bundles - 1, items + 2), bundles * 4, False),
+    }
+
+
+def ids(dataset, kind):
+    return dataset.id_map(kind).ids(np.arange(dataset.counts[kind])).to_pylist()
+
+
+def edges(dataset, relation, splits=tuple(Split)):
+    """A relation's pairs of IDs, with the split of each."""
+    left, right = (ids(dataset, kind) for kind in ends(relation))
+    chunks = dataset.edge_chunks(relation, range(len(left)), splits, ("source", "target", "split"))
+    return {(left[s], right[t]): Split(split) for c in chunks for s, t, split in zip(*c.values(), strict=True)}
+
+
+def all_edges(dataset):
+    return {relation: edges(dataset, relation) for relation in RELATIONS}
+
+
+def served_tables(run):
+    arrays = Arrays(Run.open(run).model_folder / "tables")
+    return np.concatenate([arrays.whole(f"{kind}.values") for kind in KINDS])
+
+
+def wandb_runs(folder):
+    """What each offline W&B run below a folder holds, read back from its own file."""
+    runs = []
+    for file in sorted(folder.rglob("*.wandb")):
+        run = {"config": {}, "history": [], "summary": {}}
+        for record in _records(file.read_bytes()):
+            if record.HasField("run"):
+                run |= {"id": record.run.run_id, "group": record.run.run_group, "tags": list(record.run.tags)}
+                run["config"] |= _values(record.run.config.update)
+            run["summary"] |= _values(record.summary.update)
+            run["history"] += [_values(record.history.item)] * record.HasField("history")
+        runs.append(run)
+    return runs
+
+
+def _values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def _records(content):
+    """The file is a LevelDB log: 32 KiB blocks of fragments, of which types 1 and 4 end a record."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    at, pending = 7, b""
+    while at + 7 <= len(content):
+        if -at % 32768 < 7:
+            at += -at % 32768
+        _, length, kind = struct.unpack_from("<IHB", content, at)
+        pending, at = pending + content[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):
+            yield Record.FromString(pending)
+            pending = b""

@@ -1,0 +1,174 @@
+"""Real Ray, on the loopback interface: a head that takes submitted jobs, and a private one."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow.parquet as pq
+import pytest
+import yaml
+
+import hclbr_dist as api
+from data_prep.dataset import Dataset
+from hclbr_dist import Config, InputError, Recommender
+from hclbr_dist.cluster.capacity import NodeType, place_on
+from hclbr_dist.cluster.connection import private_environment
+from tests.helpers import QUICK, ROOT, all_edges, as_arguments, free_port, served_tables, wandb_runs
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return value
+
+
+def end(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+class Head:
+    def __init__(self, home):
+        port = free_port()
+        self.environment = os.environ | private_environment(home) | {"HCLBR_STORAGE": str(home)}
+        ports = [
+            f"--{name}={free_port()}" for name in ("port", "ray-client-server-port", "dashboard-agent-listen-port")
+        ]
+        options = [f"--dashboard-port={port}", f"--temp-dir={home}", "--num-cpus=2", "--object-store-memory=100000000"]
+        command = ["ray", "start", "--head", "--block", "--disable-usage-stats", *ports, *options]
+        with open(log := home / "head.log", "w") as output:
+            self.process = psutil.Popen(
+                command, cwd=ROOT, env=self.environment | {"PYTHONUNBUFFERED": "1"}, stdout=output
+            )
+        self.environment["RAY_API_SERVER_ADDRESS"] = f"http://127.0.0.1:{port}"
+        self.started = lambda: "Ray runtime started" in log.read_text()
+
+    def submit(self, *arguments):
+        command = ["ray", "job", "submit", *map(str, arguments)]
+        return subprocess.Popen(
+            command, cwd=ROOT, env=self.environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    def run(self, *arguments, succeeds=True):
+        job = self.submit(*arguments)
+        output = job.communicate(timeout=240)[0]
+        assert (job.returncode == 0) == succeeds, output
+        return output
+
+    def workers(self):
+        found = []
+        for process in self.process.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                found += [process] * ("RayTrainWorker" in " ".join(process.cmdline()))
+        return found
+
+
+@pytest.fixture(scope="module")
+def head(shop_run):
+    # Socket paths must be short.
+    home = Path(tempfile.mkdtemp(prefix="head-", dir="/tmp"))
+    head = Head(home)
+    try:
+        wait_for(head.started)
+        yield head
+    finally:
+        end([*head.process.children(recursive=True), head.process])
+        head.process.wait()
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def test_the_bare_job_is_the_demo_and_its_run_outlives_it(head):
+    output = head.run("jobs/train.py", "workers=2", "epochs=8")
+    metrics = api.evaluate(re.search(r"This is the demo.* RUN is (\S+)", output)[1])
+    assert metrics["test"]["recall@20"] > 2 * metrics["baselines"]["popularity"]["recall@20"]
+
+
+def test_an_uploaded_job_survives_a_killed_worker_and_ends_as_an_unbroken_one(head, shop, tmp_path):
+    settings = as_arguments(
+        QUICK | {"plan": "sampled", "workers": 2, "max_steps": 200, "plateaus": 99, "checkpoint_seconds": 0}
+    )
+    job = head.submit("--working-dir", ".", "--", "jobs/train.py", shop.location, run := tmp_path / "run", *settings)
+    wait_for(lambda: list(run.glob("checkpoints/step-*/index.json")))
+    head.workers()[-1].kill()
+    output = job.communicate(timeout=240)[0]
+    assert job.returncode == 0 and "Resuming from step" in output, output
+
+    # The unbroken run is on a private Ray, and is interrupted once, which must leave no process behind.
+    command = ["hclbr", "train", shop.location.path, other := tmp_path / "other", *settings]
+    with psutil.Popen(command) as private:
+        wait_for(lambda: list(other.glob("checkpoints/step-*/index.json")))
+        started = private.children(recursive=True)
+        addresses = [c.laddr.ip for process in started for c in process.net_connections()]
+        private.send_signal(signal.SIGINT)
+    assert private.returncode == 130
+    assert set(addresses) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    wait_for(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in started), 20)
+    subprocess.run(command, check=True, timeout=240)
+    np.testing.assert_array_equal(served_tables(run), served_tables(other))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"), [(["run"], "would vanish"), (["/tmp/never", "workers=3"], "Use workers=2")]
+)
+def test_a_job_that_could_not_work_is_refused(head, shop, arguments, cause):
+    assert cause in head.run("--working-dir", ".", "--", "jobs/train.py", shop.location, *arguments, succeeds=False)
+
+
+def test_prepare_and_recommend_as_ray_tasks_match_local_ones(head, shop_source, shop, shop_run, tmp_path):
+    head.run("--", "jobs/prepare.py", shop_source, tmp_path / "dataset", "--partitions", 3)
+    assert all_edges(Dataset.open(tmp_path / "dataset")) == all_edges(shop)
+    head.run("--", "jobs/recommend.py", shop_run, tmp_path / "out", "--user", "u1", "u2")
+    assert (
+        pq.read_table(tmp_path / "out")["bundle_id"] == Recommender.load(shop_run).recommend(["u1", "u2"])["bundle_id"]
+    )
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["dataset", "out"]
+
+
+def test_the_preflight_passes(head, tmp_path):
+    output = head.run("--", "jobs/check.py", tmp_path, "workers=2")
+    assert len(re.findall(r"^ok ", output, re.MULTILINE)) == 5 and not list(tmp_path.iterdir())
+
+
+def test_a_sweep_logs_each_trial_to_one_wandb_group_and_saves_the_winner(head, shop, tmp_path):
+    (tmp_path / "grid.yaml").write_text("learning_rate: [0.00001, 0.01]")
+    settings = as_arguments(QUICK | {"max_steps": 30, "wandb_mode": "offline"})
+    head.run(
+        "--", "jobs/sweep.py", shop.location, out := tmp_path / "sweep", "--grid", tmp_path / "grid.yaml", *settings
+    )
+    assert yaml.safe_load((out / "best.yaml").read_text())["learning_rate"] == 0.01
+    runs = {run["config"]["learning_rate"]: run for run in wandb_runs(out)}
+    assert {run["group"] for run in runs.values()} == {"sweep"}
+    for trial in json.loads((out / "trials.json").read_text()):
+        run = runs[trial["settings"]["learning_rate"]]
+        assert [row["step"] for row in run["history"] if "validation/ndcg@20" in row] == [10, 20, 30]
+        assert run["summary"]["best/ndcg@20"] == trial["ndcg@20"]
+
+
+def test_gpu_nodes_that_have_yet_to_start_are_used_with_cores_for_sampling():
+    nodes = [NodeType(1, {"CPU": 8, "memory": 2e10}), NodeType(2, {"CPU": 24, "GPU": 4})]
+    assert place_on(nodes, Config())[:3] == (4, "cuda", 6)
+    assert place_on(nodes, Config.of({"device": "cpu", "workers": 4}))[:3] == (4, "cpu", 12)
+    with pytest.raises(InputError, match="Use workers=8"):
+        place_on(nodes, Config.of({"workers": 9}))
+
+
+def test_cluster_yaml_is_valid_and_private():
+    from ray.autoscaler._private.util import validate_config
+
+    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    validate_config(config)
+    assert config["auth_mode"] == "token" and "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
+    with pytest.raises(Exception, match="auth_mod"):
+        validate_config(config | {"auth_mod": "token"})

@@ -1,0 +1,116 @@
+"""Several workers against one, on real Gloo groups."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from data_prep.dataset import KINDS, Dataset
+from data_prep.storage import Location
+from hclbr_dist.cluster.preflight import gradient_error
+from hclbr_dist.config import Config
+from hclbr_dist.graph import inference
+from hclbr_dist.graph.shards import TRAINING, Shard
+from hclbr_dist.sharding.team import Team
+from hclbr_dist.store.checkpoints import Checkpoints, LoopState
+from hclbr_dist.store.run import Run
+from hclbr_dist.training.defaults import settle
+from hclbr_dist.training.pipeline import run_worker
+from hclbr_dist.training.stepper import Stepper, make_tables
+from tests.helpers import QUICK
+
+LAYOUTS = [("full", "replicated"), ("sampled", "replicated"), ("sampled", "sharded")]
+SHARDED = QUICK | {"plan": "sampled", "tables": "sharded", "precision": "float32", "rerank": True, "device": "cpu"}
+
+
+def config_for(dataset, **settings):
+    return settle(Config.of(SHARDED | settings), dataset, 1)
+
+
+def whole(tables, team):
+    """Every row's values and optimiser state."""
+    matrix = torch.cat([tables.values, *tables.state.values()], 1).numpy()
+    return np.concatenate([np.concatenate(team.gather(matrix[tables.ownership.rows(kind)])) for kind in KINDS])
+
+
+def measure(team, dataset, folder):
+    found = {}
+    for plan, tables in LAYOUTS:
+        for layers, augmentation in ((1, "edge"), (2, "message")):
+            config = config_for(
+                dataset, plan=plan, tables=tables, layers=layers, augmentation=augmentation, fanouts=[10**6]
+            )
+            found[f"{plan} {tables} {layers}"] = gradient_error(dataset, config, team)
+
+    inference.SLAB_BYTES = 70 * 256
+    config, shard = config_for(dataset, layers=2), Shard(dataset, TRAINING, team)
+    tables = make_tables(dataset.counts, config, team)
+    tables.initialise(0)
+    exact = inference.Inference(shard, tables, config)
+    users = np.concatenate(team.gather(exact.users(np.array(shard.ownership.numbers("user"))).numpy()))
+    arrays = {"scores": users @ exact.bundles().numpy().T}
+
+    checkpoints = Checkpoints(Location.of(folder / "checkpoints"), team)
+    if not checkpoints.restore(tables):
+        Stepper(shard, tables, config, team).run(range(5), 0, 0.01)
+        checkpoints.save(tables, LoopState(step=5))
+    arrays["checkpoint"] = whole(tables, team)
+
+    # The first team trains. The others find the run at its last step, and only evaluate it again.
+    config, place = replace(config_for(dataset), workers=team.size), Location.of(folder / "run")
+    run = team.agree(
+        Run.start(place, dataset, config, config, Run.earlier(place, dataset, config)) if team.leads else None
+    )
+    found["metrics"] = run_worker(dataset, run, team)
+    if team.leads:
+        np.savez(folder / f"{team.size}.npz", **arrays)
+        (folder / f"{team.size}.json").write_text(json.dumps(found))
+
+
+def in_process(rank, size, dataset, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/meeting-{size}", world_size=size, rank=rank)
+    measure(Team.joined(torch.device("cpu")), Dataset.open(dataset), folder)
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def results(shop, shop_run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workers")
+    for size in (2, 3, 1):
+        torch.multiprocessing.spawn(in_process, (size, shop.location.path, folder), nprocs=size)
+    return {
+        size: json.loads((folder / f"{size}.json").read_text()) | dict(np.load(folder / f"{size}.npz"))
+        for size in (1, 2, 3)
+    }
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.parametrize(("plan", "tables"), LAYOUTS)
+def test_a_step_equals_one_worker_averaging_the_same_batches(results, workers, plan, tables):
+    assert max(results[workers][f"{plan} {tables} {layers}"] for layers in (1, 2)) < 1e-4
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+def test_inference_over_shards_is_exact(results, workers):
+    np.testing.assert_allclose(results[workers]["scores"], results[1]["scores"], atol=1e-4)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_checkpoint_from_two_workers_loads_whole_on_other_counts(results, workers):
+    assert results[2]["checkpoint"][:, -1].any()
+    np.testing.assert_array_equal(results[workers]["checkpoint"], results[2]["checkpoint"])
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_evaluation_is_the_same_at_any_worker_count(results, workers):
+    ours, theirs = results[workers]["metrics"], results[2]["metrics"]
+    assert (ours["steps"], ours["test_set"]) == (theirs["steps"], theirs["test_set"])
+    for name, values in theirs["baselines"].items():
+        assert ours["baselines"][name] == pytest.approx(values, abs=1e-9)
+    # The reranker's sums are added in another order.
+    assert ours["test"] == pytest.approx(theirs["test"], abs=2e-3)
