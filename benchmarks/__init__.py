@@ -1,0 +1,1 @@
+"""Timings, accuracy and fault drills. `python -m benchmarks --help` lists them."""

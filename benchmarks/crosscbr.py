@@ -41,7 +41,7 @@ def _write_its_layout(dataset: Dataset, folder: Path) -> None:
 class CrossCBR:
     """The peer on one of our datasets, with its authors' settings for the benchmark named `like`."""
 
-    def __init__(self, checkout: Path, dataset: Dataset, like: str, **changes: Any) -> None:
+    def __init__(self, checkout: Path, dataset: Dataset, like: str) -> None:
         sys.path.insert(0, str(checkout))
         # Its training script imports TensorBoard, which nothing timed here uses.
         unused = types.ModuleType("torch.utils.tensorboard")
@@ -51,14 +51,20 @@ class CrossCBR:
         listed = yaml.safe_load((checkout / "config.yaml").read_text())[like]
         self.conf = listed | {key[:-1]: value[0] for key, value in listed.items() if isinstance(value, list)}
         self.conf |= {f"num_{kind}s": count for kind, count in dataset.counts.items()}
-        self.conf |= {"dataset": like, "device": torch.device("cpu")} | changes
+        self.conf |= {"dataset": like, "device": torch.device("cpu")}
         warnings.simplefilter("ignore")
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             _write_its_layout(dataset, Path(folder) / like)
             self._data = self._script.Datasets(self.conf | {"data_path": folder})
+        self.steps_per_epoch, self._published = len(self._data.train_loader), self.conf
+        self.restart()
+
+    def restart(self, **changes: Any) -> None:
+        self.conf = self._published | changes
+        torch.manual_seed(0)
+        np.random.seed(0)
         self.model = self._script.CrossCBR(self.conf, self._data.graphs)
         self._optimiser = torch.optim.Adam(self.model.parameters(), self.conf["lr"], weight_decay=self.conf["l2_reg"])
-        self.steps_per_epoch = len(self._data.train_loader)
 
     def _steps(self, loader_workers: int) -> Iterator[None]:
         size = self.conf["batch_size_train"]

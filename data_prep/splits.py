@@ -79,10 +79,7 @@ def _places(pairs: Arrays, seed: int, moments: np.ndarray | None = None) -> tupl
     """How many of the user's pairs come after each, and how many the user has. Ties fall at random."""
     users = pairs["source"].astype(np.int64)
     chance = (scramble(users << 32 | pairs["target"], seed) >> np.uint64(32)).astype(np.int64)
-    if moments is None:
-        order = np.argsort(users << 32 | chance, kind="stable")
-    else:
-        order = np.lexsort((chance, moments, users))
+    order = np.lexsort((users << 32 | chance,) if moments is None else (chance, moments, users))
     starts = np.flatnonzero(np.diff(users, prepend=-1))
     sizes = np.diff(starts, append=len(users))
     later = np.empty(len(users), np.int64)
@@ -132,13 +129,18 @@ def _time_cutoffs(moments: np.ndarray, options: PrepareOptions) -> tuple[int, in
         position = round(share * len(moments))
         return int(moments[position]) if position < len(moments) else NEVER
 
-    test_from = moment_at(1 - options.test_share)
+    def share_before(moment: int) -> float:
+        return float(np.searchsorted(moments, moment)) / len(moments)
+
+    validation_from = parse_moment(options.validation_from, "--validation-from") if options.validation_from else None
+    # What follows the start of validation is divided in the ratio of the two shares.
+    held_share = options.validation_share + options.test_share
+    held = held_share if validation_from is None else 1 - share_before(validation_from)
+    test_from = moment_at(1 - held * options.test_share / held_share)
     if options.test_from:
         test_from = parse_moment(options.test_from, "--test-from")
-    before_test = np.searchsorted(moments, test_from) / len(moments)
-    validation_from = moment_at(max(before_test - options.validation_share, 0))
-    if options.validation_from:
-        validation_from = parse_moment(options.validation_from, "--validation-from")
-        if validation_from >= test_from:
-            raise InputError(f"The test starts at {date_text(test_from)}. Put --validation-from before that.")
+    if validation_from is None:
+        return moment_at(max(share_before(test_from) - options.validation_share, 0)), test_from
+    if validation_from >= test_from:
+        raise InputError(f"The test starts at {date_text(test_from)}. Put --validation-from before that.")
     return validation_from, test_from

@@ -7,14 +7,12 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import pyarrow as pa
 from pyarrow import fs
 
 from data_prep.errors import InputError
-
-PathLike: TypeAlias = "str | os.PathLike[str] | Location"
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Location:
     scheme: str = ""
 
     @classmethod
-    def of(cls, where: PathLike) -> "Location":
+    def of(cls, where: "PathLike") -> "Location":
         if isinstance(where, Location):
             return where
         text = os.fspath(where).removeprefix("file://")
@@ -125,3 +123,6 @@ class Location:
     def write_json(self, value: Any) -> None:
         with self.replace() as stream:
             stream.write(json.dumps(value, indent=2).encode() + b"\n")
+
+
+PathLike = str | os.PathLike[str] | Location

@@ -39,6 +39,16 @@ def test_aggregation_matches_a_dense_product(seed, width, threads):
     torch.testing.assert_close(source.grad, dense.T @ slopes, rtol=1e-4, atol=1e-4)
 
 
+def test_gradients_do_not_depend_on_the_number_of_threads():
+    rng, before, found = np.random.default_rng(0), torch.get_num_threads(), []
+    block = Block(Lists.from_lengths(np.full(20_000, 3), rng.integers(500, size=60_000, dtype=np.int32)))
+    source, slopes = torch.randn(500, 64, requires_grad=True), torch.randn(20_000, 64)
+    for threads in (1, 2, before):
+        torch.set_num_threads(threads)
+        found += torch.autograd.grad(block.aggregate(Rows.of(source), normalize=True).values, source, slopes)
+    assert torch.equal(found[0], found[1])
+
+
 def test_message_dropout_masks_values_independently_at_its_rate():
     block = Block.picking(np.arange(4000))
     block.mask = Mask.of(np.arange(4000), 1, 0.3)

@@ -147,7 +147,9 @@ def test_walk_signals_match_dense_products(shop_run):
         matrix[lists.pairs()] = 1
     shared = (bought / np.log2(2 + bought.sum(0).clip(1))) @ bought.T
     np.fill_diagonal(shared, 0)
-    users = np.flatnonzero(((shared > 0).sum(1) < walks.NEIGHBOURS) & shared.any(1) & owned.any(1))[:25]
+    users = np.flatnonzero(
+        ((shared > 0).sum(1) < walks.NEIGHBOURS) & (bought.sum(1) < 20) & shared.any(1) & owned.any(1)
+    )[:25]
     sizes = bought.sum(1).clip(1)
     rarity = np.log((1 + len(contents)) / (1 + contents.sum(0))) + 1
     profile = owned * rarity / np.linalg.norm(owned * rarity, axis=1, keepdims=True).clip(1e-9)

@@ -78,7 +78,7 @@ def test_a_budget_is_never_exceeded(recommender, bundles):
 
 def test_new_users_are_ranked_from_what_is_known_of_them(recommender):
     for taste in range(TASTES):
-        own = [taste + TASTES * rank for rank in range(4)]
+        own = [taste + TASTES * rank for rank in range(4, 12)]
         by_bundles = recommender.recommend_new(bundles=[f"b{index}" for index in own], user_id="x")
         assert (
             main_taste(by_bundles)
@@ -96,9 +96,9 @@ def test_new_users_are_ranked_from_what_is_known_of_them(recommender):
         recommender.recommend(range(10))
 
 
-def test_a_bundle_added_after_training_can_be_recommended(shop, recommender):
-    items = [item for user, item in edges(shop, "user_item") if user == "u3"]
-    others = [f"i{index}" for index in range(590, 600) if f"i{index}" not in items]
+def test_a_bundle_added_after_training_can_be_recommended(recommender):
+    taste = main_taste(recommender.recommend("u3"))
+    items, others = ([f"i{own % TASTES + TASTES * rank}" for rank in range(8)] for own in (taste, taste + 2))
     recommender.add_bundles({"for u3": items, "other": others}, {"for u3": {"price": 9.5}})
     assert recommender.recommend("u3", allow=["for u3", "other"])["bundle_id"].to_pylist() == ["for u3", "other"]
     assert "for u3" in recommender.recommend("u3", 100)["bundle_id"].to_pylist()

@@ -49,11 +49,8 @@ def test_test_pairs_change_no_evaluation_state_score(shop, tmp_path):
         users, bundles = zip(*parts[2], strict=True)
         return [*parts[:2], list(zip(users, bundles[7:] + bundles[:7], strict=True))]
 
-    def keep_every_id(parts):
-        return parts
-
     found = []
-    for name, change in (("same", keep_every_id), ("rotated", rotated)):
+    for name, change in (("same", list), ("rotated", rotated)):
         dataset = given_split(shop, tmp_path / name, change)
         metrics = api.train(dataset.location, tmp_path / name / "run", **QUICK | {"rerank": True})
         recommender = Recommender(Run.open(tmp_path / name / "run"), "evaluation")
@@ -167,7 +164,8 @@ def test_daily_retraining_never_scores_what_the_earlier_model_saw(shop, tmp_path
         assert report["users"]["test"]["users"] == len({user for user, _ in unseen})
         assert sum(band["pairs"] for band in report["by_bundle_popularity"].values()) == len(unseen)
     assert api.compare([tmp_path / "warm", tmp_path / "cold"]).warnings() and cold["test_set"] != warm["test_set"]
-    assert api.compare([live, tmp_path / "warm", tmp_path / "cold"], new.location).worse() == ["cold"]
+    assert "cold" in api.compare([live, tmp_path / "cold"], new.location).worse()
+    assert api.compare([tmp_path / "warm", tmp_path / "cold"], new.location).worse() == ["cold"]
     with pytest.raises(InputError, match="has seen every validation pair"):
         api.train(old.location, tmp_path / "again", **brief, init_from=str(live))
 

@@ -224,7 +224,7 @@ class SourceFile:
                 keys += [key for (key,) in seen.fetchall() if key not in keys]
                 names = wanted(keys)
                 paths = ["/" + name.replace("~", "~0").replace("/", "~1") for name in names]
-                values = connection.execute("SELECT json_extract_string(line, ?) FROM batch", [paths])
+                values = connection.sql("SELECT json_extract_string(line, ?) FROM batch", params=[paths])
                 flat = values.to_arrow_table().column(0).combine_chunks().flatten()
                 cells = [flat.take(np.arange(at, len(flat), len(names))) for at in range(len(names))]
                 yield pa.record_batch(cells, names=names)

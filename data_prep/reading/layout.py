@@ -27,6 +27,8 @@ def find_layout(head: str, columns: Columns, no_header: bool, file: object) -> L
     """Read the layout from a file's first lines. A first row that could be either is refused."""
     # A space in a list of IDs is part of an ID.
     separators = SEPARATORS if len(columns.required) > 1 else SEPARATORS.strip(" ")
+    if "\0" in head[:1000]:
+        raise InputError(f"{file} is not text in the expected encoding. Save it as UTF-8, or pass --encoding.")
     readings = {separator: _rows(head, separator) for separator in separators}
     if not any(readings.values()):
         raise InputError(f"{file} is empty. Export it again, or remove it.")
@@ -56,8 +58,6 @@ def find_layout(head: str, columns: Columns, no_header: bool, file: object) -> L
         if "timestamp" in columns.optional and len(first) > wanted and _LOOKS_LIKE_TIME.match(first[wanted]):
             names[wanted] = "timestamp"
         return Layout(separator, names, line - 1)
-    if "\0" in head or "\ufffd" in "".join(first):
-        raise InputError(f"{file} is not text in the expected encoding. Save it as UTF-8, or pass --encoding.")
     missing = columns.missing(first)[0]
     raise InputError(
         f"{file}, line {line}: no {missing} column among {[cell[:40] for cell in first[:20]]}. "

@@ -13,7 +13,7 @@ UNLIMITED = 1 << 20
 
 
 class NodeType(NamedTuple):
-    count: int
+    most: int
     resources: dict[str, float]
 
     def slots(self, device: str, threads: int) -> int:
@@ -32,17 +32,17 @@ def node_types() -> list[NodeType]:
 
     def total(types: list[NodeType]) -> tuple[float, float]:
         return (
-            sum(t.count * t.resources.get("GPU", 0) for t in types),
-            sum(t.count * t.resources.get("CPU", 0) for t in types),
+            sum(t.most * t.resources.get("GPU", 0) for t in types),
+            sum(t.most * t.resources.get("CPU", 0) for t in types),
         )
 
     return max(live, possible, key=total)
 
 
 def place_on(nodes: Sequence[NodeType], config: Config) -> Placement:
-    gpus = sum(node.count * int(node.resources.get("GPU", 0)) for node in nodes)
+    gpus = sum(node.most * int(node.resources.get("GPU", 0)) for node in nodes)
     device = config.device or ("cuda" if gpus else "cpu")
-    most = sum(node.count * node.slots(device, config.threads or 1) for node in nodes)
+    most = sum(node.most * node.slots(device, config.threads or 1) for node in nodes)
     one_node = max(node.slots(device, 1) for node in nodes)
     workers = config.workers or (one_node if device == "cuda" else 1)
     if not 0 < workers <= most:
@@ -53,7 +53,7 @@ def place_on(nodes: Sequence[NodeType], config: Config) -> Placement:
 
     def fits(threads: int) -> bool:
         # A GPU worker's cores must not keep the node's other GPUs idle.
-        slots = sum(node.count * node.slots(device, threads) for node in nodes)
+        slots = sum(node.most * node.slots(device, threads) for node in nodes)
         return slots >= (most if device == "cuda" else workers)
 
     ceiling = MOST_THREADS_PER_GPU if device == "cuda" else one_node

@@ -21,7 +21,7 @@ from hclbr_dist.cluster.launch import RayLauncher, require_shared
 from hclbr_dist.config import Config
 from hclbr_dist.graph.shards import TRAINING, Shard
 from hclbr_dist.sharding.team import Team
-from hclbr_dist.tracking.wandb_run import chosen_mode
+from hclbr_dist.tracking.wandb_run import check_login
 from hclbr_dist.training.defaults import settle
 from hclbr_dist.training.stepper import Stepper, make_tables
 
@@ -62,22 +62,6 @@ def _collectives_work(team: Team) -> bool:
     )
 
 
-def _wandb(config: Config) -> Outcome:
-    mode = chosen_mode(config.wandb_mode)
-    if mode != "online":
-        return (
-            "W&B",
-            config.wandb_mode != "online",
-            f"runs will be {mode}; set WANDB_API_KEY on the nodes to go online",
-        )
-    import wandb
-
-    try:
-        return "W&B", True, f"logged in as {wandb.Api(timeout=15).viewer.username}"
-    except Exception as error:
-        return "W&B", False, f"the credentials do not work ({error})"
-
-
 def _checks(dataset: Dataset, config: Config, team: Team) -> list[Outcome]:
     outcomes = [("Collectives", _collectives_work(team), f"{team.size} workers on {team.device.type}")]
     try:
@@ -89,15 +73,15 @@ def _checks(dataset: Dataset, config: Config, team: Team) -> list[Outcome]:
         return [*outcomes, ("Shared storage", False, str(error))]
     outcomes.append(("Shared storage", True, f"every worker reads and writes {dataset.location.parent}"))
     for plan, tables in (("full", "replicated"), ("sampled", "sharded")):
-        error = gradient_error(dataset, Config.of(config.values() | {"plan": plan, "tables": tables}), team)
+        gap = gradient_error(dataset, Config.of(config.values() | {"plan": plan, "tables": tables}), team)
         outcomes.append(
             (
                 f"plan={plan} tables={tables}",
-                error < TOLERANCE,
-                f"gradients within {error:.0e} of one worker's",
+                gap < TOLERANCE,
+                f"gradients within {gap:.0e} of one worker's",
             )
         )
-    return outcomes + ([_wandb(config)] if team.leads else [])
+    return outcomes + ([("W&B", *check_login(config.wandb_mode))] if team.leads else [])
 
 
 def check(storage: PathLike, **settings: Any) -> list[Outcome]:

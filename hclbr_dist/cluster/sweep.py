@@ -41,7 +41,7 @@ def draw_points(grid: dict[str, Any], trials: int, seed: int) -> list[dict[str, 
         raise InputError("A sweep needs at least one trial, and a grid with lines like `layers: [1, 2]`.")
     points = []
     for index in sorted(random.Random(seed).sample(range(size), min(trials, size))):
-        point = {}
+        point: dict[str, Any] = {}
         for key, values in axes.items():
             index, place = divmod(index, len(values))
             point |= dict.fromkeys(str(key).split("+"), values[place])

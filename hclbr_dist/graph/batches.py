@@ -85,7 +85,7 @@ def _negatives(
     for at in range(len(rows)):
         start, known = history.starts[rows[at]], history.ends[rows[at]] - history.starts[rows[at]]
         wanted = first_bundle + int(draws[at] * (bundles - known))
-        low, high = 0, np.int64(known)
+        low, high = np.int64(0), np.int64(known)
         while low < high:
             middle = (low + high) // 2
             if history.values[start + middle] - middle <= wanted:

@@ -1,10 +1,19 @@
-"""DGL, imported so that it works on current torch."""
+"""DGL, imported so that it works on current torch and samples repeatably."""
 
 import os
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 
+@cache
+def planning_thread() -> ThreadPoolExecutor:
+    """The one thread on which steps are planned ahead."""
+    return ThreadPoolExecutor(1, "planner")
+
+
+@cache
 def import_dgl() -> types.ModuleType:
     # Without this, DGL writes a settings file to the home folder.
     os.environ.setdefault("DGLBACKEND", "pytorch")
@@ -13,4 +22,8 @@ def import_dgl() -> types.ModuleType:
     sys.modules.setdefault("dgl.graphbolt", types.ModuleType("dgl.graphbolt"))
     import dgl
 
+    # A seed repeats only on the same random stream, and DGL hands streams to threads in order of first use.
+    # So the planning thread takes the first, and samples with no helpers.
+    planning_thread().submit(dgl.utils.set_num_threads, 1).result()
+    planning_thread().submit(dgl.seed, 0).result()
     return dgl

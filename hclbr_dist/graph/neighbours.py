@@ -98,9 +98,6 @@ class SampledNeighbours:
         return answers
 
     def _sample(self, graphs: list[str], rows: np.ndarray, jobs: np.ndarray, seed: int) -> Lists:
-        # DGL's samples repeat under a seed only at an equal thread count. This count is the calling thread's.
-        threads = self._dgl.utils.get_num_threads()
-        self._dgl.utils.set_num_threads(1)
         self._dgl.seed(seed % 2**31)
         starts, ends = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
         samples, filled = [np.empty(0, np.int32)], 0
@@ -118,5 +115,4 @@ class SampledNeighbours:
                 # The edges come grouped by seed, in the seeds' order.
                 samples.append(sample.edges()[0].numpy())
                 filled += len(samples[-1])
-        self._dgl.utils.set_num_threads(threads)
         return Lists(starts, ends, np.concatenate(samples)).packed()

@@ -135,11 +135,9 @@ class _Aggregate(torch.autograd.Function):
         added = (out, _NO_ROWS, out)
         if plus:
             added = records(plus.matrix.values), plus.rows, records(plus.matrix.gradient.buffer())
-        kernels.backward(
-            (slopes, block.row_scale, block.mask.keys, block.mask.threshold, inverse_norms, out, *added),
-            (*block.lists, block.column_scale, slopes, records(source_gradient.buffer())),
-            thread_count(),
-        )
+        masking, threads = (block.mask.keys, block.mask.threshold), thread_count()
+        kernels.through_rows((slopes, block.row_scale, *masking, inverse_norms, out, *added), threads)
+        kernels.scatter((*block.lists, block.column_scale, slopes, records(source_gradient.buffer())), threads)
         return (None,) * 7
 
 

@@ -121,9 +121,14 @@ def _scatter(
             store(source_gradient, column, load(source_gradient, column) + slope)
 
 
+# Two kernels, because Numba would fuse two loops of one, and the scatter needs every row to be done.
 @kernel(parallel=True)
-def backward(row_arguments: tuple, edge_arguments: tuple, threads: int) -> None:
+def through_rows(arguments: tuple, threads: int) -> None:
     for thread in prange(threads):
-        _through_rows(*row_arguments, np.int64(thread), threads)
+        _through_rows(*arguments, np.int64(thread), threads)
+
+
+@kernel(parallel=True)
+def scatter(arguments: tuple, threads: int) -> None:
     for thread in prange(threads):
-        _scatter(*edge_arguments, np.int64(thread), threads)
+        _scatter(*arguments, np.int64(thread), threads)

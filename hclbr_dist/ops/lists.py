@@ -76,7 +76,8 @@ class Lists(NamedTuple):
 
     def between(self, low: int, high: int) -> "Lists":
         """The part of each sorted row from `low` up to `high`."""
-        return Lists(*_between(self.starts, self.ends, self.values, low, high), self.values)
+        starts, ends = _between(self.starts, self.ends, self.values, low, high)
+        return Lists(starts, ends, self.values)
 
     def thinned(self, nodes: np.ndarray, key: int, rate: float) -> "Lists":
         """Edge dropout. An edge's fate depends on its ends and the key alone, in either direction."""

@@ -42,7 +42,7 @@ def write_catalogue(folder: Location, dataset: Dataset, config: Config, team: Te
     writer.finish(facts | {"groupings": {kind: g for part in team.gather(groupings) for kind, g in part.items()}})
 
 
-def as_text(ids: Iterable[Id]) -> list[str]:
+def as_text(ids: Iterable[Any]) -> list[str]:
     return [str(int(one) if isinstance(one, float) and one.is_integer() else one) for one in ids]
 
 
@@ -74,7 +74,7 @@ class Catalogue:
         numbers = np.unique(self.numbers(kind, text))
         if numbers.tolist() == [UNKNOWN]:
             raise InputError(
-                f"None of the {kind} IDs {text[:3]} is known; the model knows {self.examples(kind)}. Check their format."
+                f"None of the {kind} IDs {text[:3]} is known, but {self.examples(kind)} are. Check their format."
             )
         return numbers[numbers != UNKNOWN]
 

@@ -16,6 +16,7 @@ from hclbr_dist.ranking.state import Shelf, State
 from hclbr_dist.sharding.team import Team
 
 MOST_USERS_FITTED, USERS_PER_PART = 6000, 256
+UNDESCRIBED_SHARE = 0.25
 # With fewer validation users who lack a history, the cold paths are judged on everyone.
 ENOUGH_COLD_USERS = 100
 
@@ -58,23 +59,26 @@ class _Trial:
     def cross_fit(self, warm: np.ndarray, scorer: Scorer) -> Scorer:
         """Fit the reranker, and rank for each user with weights that never saw their pairs."""
         folds = [np.flatnonzero(warm & (self.audience.numbers % FOLDS == fold)) for fold in range(FOLDS)]
+        signals = candidates_for(self.shelf, self.audience.take(np.arange(0)), POOL).signals
+        # Some users' demographics are hidden, so that it also learns to rank for new users who give none.
+        hide = uniform(self.audience.numbers, 8) < UNDESCRIBED_SHARE
+        taught = replace(self.audience, cliques=np.where(hide, self.shelf.state.no_clique, self.audience.cliques))
         examples = []
         for fold in folds:
             rows = fold[self.fitted[fold]]
             parts = np.split(rows, range(USERS_PER_PART, len(rows), USERS_PER_PART))
             examples.append(
                 [
-                    Examples.of(candidates_for(self.shelf, self.audience.take(part), POOL), self.truth.take(part))
+                    Examples.of(candidates_for(self.shelf, taught.take(part), POOL), self.truth.take(part))
                     for part in parts
                 ]
             )
-        whole, apart = fit_reranker(examples, self.team)
+        whole, apart = fit_reranker(examples, len(signals), self.team)
         del examples
         products, scores = self.ranked["reranker"] = unranked(len(self.audience), POOL)
         for rows, weights in zip(folds, apart, strict=True):
             held_apart = replace(scorer.only("reranker"), weights=weights.tolist())
             products[rows], scores[rows], _ = held_apart.rank(self.shelf, self.audience.take(rows), POOL)
-        signals = candidates_for(self.shelf, self.audience.take(np.arange(0)), POOL).signals
         return replace(scorer, weights=whole.tolist(), signals=signals)
 
 

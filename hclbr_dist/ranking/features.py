@@ -14,7 +14,6 @@ from hclbr_dist.ranking.state import Shelf, State
 from hclbr_dist.ranking.walks import SIGNALS, walk
 
 FROM_EMBEDDINGS, FROM_POPULARITY = 100, 15
-GATES = 3
 
 
 @dataclass
@@ -23,7 +22,8 @@ class Candidates:
     # A row for each candidate, and the signal that each column comes from.
     features: np.ndarray
     signals: list[str]
-    # Every feature has one weight for each gate: always, short histories, and bundles that nobody has.
+    # Every feature has one weight for each gate: always, short histories, bundles that nobody has, and, where
+    # there are demographics, users without any.
     gates: np.ndarray
 
     def contributions(self, weights: np.ndarray) -> np.ndarray:
@@ -69,14 +69,13 @@ def candidates_for(shelf: Shelf, audience: Audience, k: int) -> Candidates:
     for signal, values, peak in zip(SIGNALS, walked[found != NOTHING].T.copy(), peaks.T, strict=True):
         relative = np.minimum(values / np.maximum(peak, 1e-20)[users], 1)
         columns += [(signal, relative), (signal, np.sqrt(relative)), (signal, np.sqrt(values))]
+    gates = [np.ones(len(users), np.float32), ((1 + audience.bundles.lengths) ** -0.5)[users], fame == 0]
     if state.catalogue.has_demographics:
-        model = state.cecf()
+        model, described = state.cecf(), state.in_clique(audience)[users]
         inside = model.inside(audience.numbers, audience.bundles, audience.cliques)
         habit = model.spread(model.habit, audience.cliques[users], bundles)
         for chance in (model.probability(inside, audience.cliques, users, bundles), habit):
-            columns.append(("cecf", np.log1p(chance * len(shelf.allowed))))
-
+            columns.append(("cecf", np.log1p(chance * len(shelf.allowed)) * described))
+        gates.append(~described)
     features = np.array([values for _, values in columns], np.float32).T
-    brevity = ((1 + audience.bundles.lengths) ** -0.5)[users]
-    gates = np.array([np.ones(len(users), np.float32), brevity, fame == 0], np.float32).T
-    return Candidates(lists, features, [signal for signal, _ in columns], gates)
+    return Candidates(lists, features, [signal for signal, _ in columns], np.array(gates, np.float32).T)

@@ -68,11 +68,13 @@ class Recommender:
     ) -> pa.Table:
         """For a user whom training never saw: from any of their bundles, items and attributes, or nothing."""
         settings = RecommendOptions(k, **options)
-        history = (Lists.of([self.catalogue.known(kind, ids)]) for kind, ids in (("bundle", bundles), ("item", items)))
+        bought, owned = (
+            Lists.of([self.catalogue.known(kind, ids)]) for kind, ids in (("bundle", bundles), ("item", items))
+        )
         described = pa.record_batch(
             {"user_id": [user_id]} | {tidy(key): [value] for key, value in (demographics or {}).items()}
         )
-        audience = self.state.new_users(*history, cliques=self.catalogue.groupings["user"].assign(described))
+        audience = self.state.new_users(bought, owned, self.catalogue.groupings["user"].assign(described))
         return self._table(audience, described["user_id"], self.shelf(settings, 1), settings)
 
     def add_bundles(
@@ -235,5 +237,5 @@ def as_user_table(users: Id | Iterable[Id] | pa.Table) -> pa.Table:
     if isinstance(users, pa.Table):
         return users.rename_columns([tidy(name) for name in users.column_names])
     ids = [users] if isinstance(users, str | int | np.integer) else list(users)
-    are_integers = bool(ids) and all(isinstance(one, int | np.integer) and abs(one) < 2**63 for one in ids)
+    are_integers = bool(ids) and all(isinstance(one, int | np.integer) and abs(int(one)) < 2**63 for one in ids)
     return pa.table({"user_id": pa.array(ids, pa.int64()) if are_integers else pa.array(as_text(ids), pa.string())})

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from hclbr_dist.ops.lists import Lists
-from hclbr_dist.ranking.features import GATES, Candidates
+from hclbr_dist.ranking.features import Candidates
 from hclbr_dist.sharding.team import Team
 
 FOLDS = 3
@@ -83,7 +83,7 @@ class Examples:
         return -float(self.targets @ logits), slope.double().numpy(), curvature.double().numpy()
 
 
-def fit_reranker(folds: list[list[Examples]], team: Team) -> tuple[np.ndarray, list[np.ndarray]]:
+def fit_reranker(folds: list[list[Examples]], feature_count: int, team: Team) -> tuple[np.ndarray, list[np.ndarray]]:
     """The weights from all folds, and for each fold those fitted without it."""
     size = folds[0][0].design.shape[1]
 
@@ -102,13 +102,9 @@ def fit_reranker(folds: list[list[Examples]], team: Team) -> tuple[np.ndarray, l
     squares = team.sum(sum((part.design.square().sum(0).double().numpy() for part in parts), np.zeros(size)))
     rows = sum(team.gather(sum(len(part.design) for part in parts)))
     # The floor keeps a gate that is hardly ever open from getting huge weights.
-    variances = (squares / max(rows, 1)).reshape(GATES, -1)
+    variances = (squares / max(rows, 1)).reshape(-1, feature_count)
     ridge = RIDGE * (np.maximum(variances, 0.1 * variances[0]).ravel() + 1e-8)
     whole = newton(derivatives_on(parts), np.zeros(size), ridge, team)
     rest = ([part for other in folds if other is not fold for part in other] for fold in folds)
     apart = [newton(derivatives_on(others), whole, ridge, team) for others in rest]
-    return _shaped(whole), [_shaped(weights) for weights in apart]
-
-
-def _shaped(weights: np.ndarray) -> np.ndarray:
-    return weights.reshape(GATES, -1).astype(np.float32)
+    return whole.reshape(variances.shape), [weights.reshape(variances.shape) for weights in apart]

@@ -89,7 +89,7 @@ def _translated(recommender: Recommender, dataset: Dataset, test: HeldOut) -> tu
     fresh = state.new_users(
         bundles,
         training("user_item", test.users),
-        np.full(len(new), len(catalogue.groupings["user"]) - 1, np.int16),
+        np.full(len(new), state.no_clique, np.int16),
     )
     both = Audience.joined(known, fresh).take(np.arange(len(new)) + len(new) * new)
     hidden = both.hidden.union(bundles).union(test.spoiled.renumbered(theirs["bundle"]))

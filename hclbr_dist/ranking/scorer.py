@@ -47,8 +47,9 @@ class Scorer:
     def methods_for(self, state: State, audience: Audience) -> np.ndarray:
         uses_items = self.method != "embeddings" or state.config.item_view
         has_history = (audience.bundles.lengths > 0) | (uses_items & (audience.items.lengths > 0))
-        in_clique = audience.cliques < len(state.catalogue.groupings["user"]) - 1
-        return np.select([has_history, in_clique], [self.method, self.demographic_method], self.cold_method)
+        return np.select(
+            [has_history, state.in_clique(audience)], [self.method, self.demographic_method], self.cold_method
+        )
 
     def rank(self, shelf: Shelf, audience: Audience, k: int) -> Ranking:
         (products, scores), methods = unranked(len(audience), k), self.methods_for(shelf.state, audience)
@@ -64,7 +65,9 @@ class Scorer:
         if method != "reranker":
             return METHODS[method](shelf, audience, k)
         candidates = candidates_for(shelf, audience, k)
-        return top_k_of_lists(candidates.bundles, candidates.scores(np.float32(self.weights)), k, audience.hidden)
+        return top_k_of_lists(
+            candidates.bundles, candidates.scores(np.array(self.weights, np.float32)), k, audience.hidden
+        )
 
     def _fill(self, products: np.ndarray, scores: np.ndarray, shelf: Shelf, audience: Audience) -> None:
         """Item overlap ranks only bundles that share an item. The cold method's follow them, scored 0."""

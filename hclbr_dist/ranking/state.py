@@ -49,6 +49,13 @@ class State:
             self._cecf[kind] = Cecf(baskets, cliques, groups, self.popularity[kind], purchases, self.config)
         return self._cecf[kind]
 
+    @property
+    def no_clique(self) -> int:
+        return len(self.catalogue.groupings["user"]) - 1
+
+    def in_clique(self, audience: Audience) -> np.ndarray:
+        return audience.cliques != self.no_clique
+
     def known_users(self, numbers: np.ndarray) -> Audience:
         bundles, items = self.links.user_bundle.take(numbers), self.links.user_item.take(numbers)
         vectors = None if self.bundle_vectors is None else self._snapshot.user_vectors(numbers)

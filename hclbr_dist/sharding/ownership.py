@@ -65,7 +65,7 @@ class Route:
         self.sent = np.array([len(nodes)])
         if team.size > 1:
             owners = ownership.owners(nodes)
-            self.order = np.argsort(owners, kind="stable")
+            self.order = np.argsort(owners, kind="stable").astype(np.int32)
             self.places = np.empty_like(self.places)
             self.places[self.order] = np.arange(len(nodes), dtype=np.int32)
             self.sent = np.bincount(owners, minlength=team.size)

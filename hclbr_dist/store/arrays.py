@@ -37,7 +37,7 @@ def _write_file(
         for piece in pieces:
             for chunk in _chunks(piece):
                 stream.write(chunk)
-                checksum = zlib.crc32(chunk, checksum)
+                checksum = zlib.crc32(chunk.data, checksum)
     return {"file": file.name, "rows": shape[0], "crc32": checksum}
 
 
@@ -178,7 +178,7 @@ class Arrays:
                 continue
             try:
                 for piece in _pieces(file):
-                    checksum = zlib.crc32(piece, checksum)
+                    checksum = zlib.crc32(piece.data, checksum)
                     if wanted := range(max(at, rows.start), min(at + len(piece), rows.stop)):
                         yield wanted, piece[wanted.start - at : wanted.stop - at]
                     at += len(piece)

@@ -58,9 +58,7 @@ def _chart(series: list[dict[Any, float]], label: str) -> str:
             width = 0.8 / len(series)
             places = [keys.index(key) - 0.4 + (run + 0.5) * width for key in points]
             axes.bar(places, list(points.values()), width, color=f"C{run}")
-            axes.set_xticks(
-                range(len(keys)), keys, **({} if label or len(keys) < 2 else {"rotation": 30, "ha": "right"})
-            )
+            axes.set_xticks(range(len(keys)), keys, rotation=0 if label or len(keys) < 2 else 45)
     axes.set_xlabel(label)
     axes.spines[["top", "right"]].set_visible(False)
     drawing = io.StringIO()

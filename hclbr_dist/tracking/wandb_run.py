@@ -6,7 +6,7 @@ import shlex
 import tempfile
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from data_prep.progress import say
 from data_prep.storage import Location
@@ -24,9 +24,23 @@ def _has_credentials() -> bool:
     return get_netrc_auth(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")) is not None
 
 
-def chosen_mode(setting: str | None) -> str:
+def chosen_mode(setting: str | None) -> Literal["online", "offline", "disabled"]:
     mode = setting or os.environ.get("WANDB_MODE", "online")
-    return mode if mode == "disabled" else "online" if mode == "online" and _has_credentials() else "offline"
+    if mode == "disabled":
+        return "disabled"
+    return "online" if mode == "online" and _has_credentials() else "offline"
+
+
+def check_login(setting: str | None) -> tuple[bool, str]:
+    """Whether runs will be logged as `wandb_mode` asks, and how."""
+    if (mode := chosen_mode(setting)) != "online":
+        return setting != "online", f"runs will be {mode}; set WANDB_API_KEY on the nodes to go online"
+    import wandb
+
+    try:
+        return True, f"logged in as {wandb.Api(timeout=CONNECT_SECONDS).viewer.username}"
+    except Exception as error:
+        return False, f"the credentials do not work ({error})"
 
 
 class Tracker:
@@ -109,6 +123,12 @@ class Tracker:
         run.define_metric("*", step_metric="step")
         return run
 
+    def _forget_failed_start(self) -> None:
+        """W&B's service would refuse the run's ID as still in use."""
+        import wandb
+
+        wandb.setup().ensure_service().inform_finish(self._run.record["id"])
+
     def _serve(self) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         place = self._run.location
@@ -122,6 +142,7 @@ class Tracker:
                         raise
                     say(f"W&B cannot be reached ({error}), so this run is kept offline.")
                     self._mode = "offline"
+                    self._forget_failed_start()
                     run = self._start(folder)
                 offline = f"W&B is offline. To upload: wandb sync {shlex.quote(str(place / 'wandb'))}/offline-run-*"
                 say(offline if self._mode == "offline" else f"W&B: {run.url}")

@@ -100,9 +100,8 @@ def run_job(dataset: Dataset, where: PathLike, asked: Config, launcher: Launcher
             report = earlier.metrics()
         else:
             run = Run.start(location, dataset, asked, config, earlier)
-            say(
-                f"Training {config.model}: plan={config.plan} tables={config.tables} workers={config.workers} device={config.device}"
-            )
+            layout = " ".join(f"{key}={getattr(config, key)}" for key in ("plan", "tables", "workers", "device"))
+            say(f"Training {config.model}: {layout}")
             report = launcher.launch(dataset, run)
     if "failure" in report:
         raise Diverged(f"{report['failure']} {location} keeps the best model so far.")

@@ -65,9 +65,13 @@ class _Pipeline:
         with self.phases("loading"):
             validation = HeldOut.read(dataset, Split.VALIDATION, config.validation_users, team, self.earlier)
             test = HeldOut.read(dataset, Split.TEST, config.test_users, team, self.earlier)
+        if self.earlier and not validation.population:
+            raise InputError(
+                f"init_from's run has seen every validation pair of {dataset.location}. Prepare it with "
+                "--validation-from set to where that run's data ends."
+            )
         if not validation.scored:
-            cause = "init_from's run has seen every validation pair" if self.earlier else "No validation user was drawn"
-            raise InputError(f"{cause} of {dataset.location}. Bring newer data, or raise validation_users.")
+            raise InputError(f"No validation user of {dataset.location} was drawn. Raise validation_users.")
         tables = make_tables(dataset.counts, config, team) if config.has_embeddings else None
         inference = self._train(tables, validation) if tables else None
         with self.phases("evaluation"):

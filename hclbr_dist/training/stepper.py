@@ -1,13 +1,13 @@
 """Training steps, one after another, on one worker of a team."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
 from hclbr_dist.config import Config
 from hclbr_dist.graph.batches import Batches
+from hclbr_dist.graph.dgl_import import planning_thread
 from hclbr_dist.graph.planner import Planner, Step
 from hclbr_dist.graph.shards import Shard
 from hclbr_dist.model.losses import loss_terms, total_loss
@@ -51,13 +51,12 @@ class Stepper:
         if self._config.plan == "full" and self._team.device.type == "cpu":
             yield from map(plan, steps)
             return
-        with ThreadPoolExecutor(1, "planner") as planner:
-            coming = planner.submit(plan, steps.start)
-            for step in steps:
-                ready = coming.result()
-                if step + 1 in steps:
-                    coming = planner.submit(plan, step + 1)
-                yield ready
+        coming = planning_thread().submit(plan, steps.start)
+        for step in steps:
+            ready = coming.result()
+            if step + 1 in steps:
+                coming = planning_thread().submit(plan, step + 1)
+            yield ready
 
     def run(self, steps: range, pairs_seen: int, rate: float) -> dict[str, float]:
         """Take some steps, counted from 0. Returns each loss term's mean over them and over the workers."""

@@ -1,0 +1,146 @@
+"""What every benchmark shares: datasets by name, and commands timed with their memory."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+import hclbr_dist as api
+from data_prep.dataset import Dataset
+from data_prep.options import PrepareOptions, SynthOptions
+from data_prep.tasks import core_count
+from hclbr_dist.config import Config
+from hclbr_dist.graph.shards import TRAINING, Shard
+from hclbr_dist.ops.similarity import has_fast_bfloat16
+from hclbr_dist.sharding.tables import Tables
+from hclbr_dist.sharding.team import Team
+from hclbr_dist.training.defaults import settle
+from hclbr_dist.training.stepper import Stepper, make_tables
+
+Figures = Iterator[dict[str, Any]]
+M = 10**6
+# Users, bundles, items, and then user-bundle, user-item and bundle-item rows.
+SHAPES = {
+    "NetEase-shaped": (18_528, 22_864, 123_628, 302_276, 1_128_065, 1_778_838),
+    "iFashion-shaped": (53_897, 27_694, 42_563, 1_679_708, 2_290_645, 108_000),
+    "tenth": (M, M // 10, M // 5, 4 * M, 15 * M, M),
+    "43M": (2 * M, 300_000, M, 10 * M, 30 * M, 3 * M),
+    "reference": (10 * M, M, 2 * M, 40 * M, 150 * M, 10 * M),
+    "30M": (1_500_000, 150_000, 300_000, 6 * M, 22_500_000, 1_500_000),
+    "300M": (15 * M, 1_500_000, 3 * M, 60 * M, 225 * M, 15 * M),
+}
+SECONDS_BETWEEN_LOOKS = 1.0
+
+
+class Measured(NamedTuple):
+    seconds: float
+    # The larger of the summed PSS of all its processes, looked at each second, and any one's peak RSS.
+    peak_gb: float
+    output: str
+
+    def figures(self) -> dict[str, float]:
+        return {"seconds": round(self.seconds, 2), "peak_gb": round(self.peak_gb, 2)}
+
+
+def measure(*command: object) -> Measured:
+    """Run a command under GNU time, which counts none of this process's memory."""
+    started, peak = time.perf_counter(), 0
+    timed = ["/usr/bin/time", "--format=%M", *map(str, command)]
+    with psutil.Popen(timed, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        while True:
+            try:
+                output = process.communicate(timeout=SECONDS_BETWEEN_LOOKS)[0]
+                break
+            except subprocess.TimeoutExpired:
+                total = 0
+                for child in process.children(recursive=True):
+                    with suppress(psutil.Error):
+                        total += child.memory_full_info().pss
+                peak = max(peak, total)
+    if process.returncode:
+        raise RuntimeError(f"{command} failed:\n{output[-3000:]}")
+    return Measured(time.perf_counter() - started, max(peak, 1024 * int(output.split()[-1])) / 1e9, output)
+
+
+def hclbr(*arguments: object) -> Measured:
+    return measure(sys.executable, "-m", "hclbr_dist", *arguments)
+
+
+def size_arguments(name: str) -> list[str]:
+    flags = ("users", "bundles", "items", "user-bundle", "user-item", "bundle-item")
+    return [f"--{flag}={count}" for flag, count in zip(flags, SHAPES[name], strict=True)]
+
+
+@dataclass
+class Bench:
+    data: Path
+    peer: Path
+    work: Path
+
+    def source(self, name: str) -> Path:
+        if name not in SHAPES:
+            return self.data / name
+        if not (folder := self.work / "sources" / name).exists():
+            api.synth(folder, SynthOptions(*SHAPES[name]))
+        return folder
+
+    def dataset(self, name: str) -> Dataset:
+        if not ((folder := self.work / "datasets" / name) / "manifest.json").exists():
+            # The shaped catalogues stand in for benchmarks, which are split at random.
+            api.prepare(self.source(name), folder, PrepareOptions(split="random" if "shaped" in name else "auto"))
+        return Dataset.open(folder)
+
+    def fresh(self, name: str) -> Path:
+        shutil.rmtree(folder := self.work / "runs" / name, ignore_errors=True)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def train(self, name: str, *settings: str) -> tuple[Path, dict[str, Any], Measured]:
+        run = self.fresh("-".join((name, *settings)))
+        measured = hclbr("train", self.dataset(name).location, run, *settings)
+        return run, json.loads((run / "metrics.json").read_text()), measured
+
+    def train_all(self, jobs: Iterable[tuple[str, ...]]) -> list[tuple[Path, dict[str, Any], Measured]]:
+        """For accuracy only: one job on each core."""
+        jobs = list(jobs)
+        for name, *_ in jobs:
+            self.dataset(name)
+        with ThreadPoolExecutor(core_count()) as pool:
+            return list(pool.map(lambda job: self.train(*job, "threads=1", "wandb_mode=disabled"), jobs))
+
+
+class Trainer(NamedTuple):
+    """The parts of the training loop, with default settings, for timing steps alone."""
+
+    config: Config
+    shard: Shard
+    tables: Tables
+    stepper: Stepper
+
+    @classmethod
+    def of(cls, dataset: Dataset, team: Team | None = None, **settings: Any) -> "Trainer":
+        team, precision = team or Team(), "bfloat16" if has_fast_bfloat16() else "float32"
+        config = settle(Config.of({"precision": precision} | settings), dataset, team.size)
+        shard, tables = Shard(dataset, TRAINING, team), make_tables(dataset.counts, config, team)
+        tables.initialise(config.seed)
+        return cls(config, shard, tables, Stepper(shard, tables, config, team))
+
+    def step_seconds(self, steps: int, warm_up: int = 5) -> float:
+        rate, per_step = self.config.learning_rate or 0.0, self.stepper.pairs_per_step
+        self.stepper.run(range(warm_up), 0, rate)
+        return seconds(lambda: self.stepper.run(range(warm_up, warm_up + steps), warm_up * per_step, rate)) / steps
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started

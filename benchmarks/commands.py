@@ -1,0 +1,90 @@
+"""Each command's time and memory as a user runs it, on a small input and on the reference catalogue."""
+
+import json
+import os
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import hclbr_dist as api
+from benchmarks.bench import Bench, Figures, hclbr, seconds, size_arguments
+
+
+def _answer_ms(run: Path, users: list[str]) -> dict[str, float]:
+    recommender = api.Recommender.load(run)
+    recommender.recommend(users[0])
+    times = sorted(1e3 * seconds(partial(recommender.recommend, user)) for user in users[1:])
+    return {"median_ms": statistics.median(times), "p99_ms": times[int(0.99 * len(times))]}
+
+
+def _after_training(bench: Bench, name: str, run: Path) -> Figures:
+    yield {"evaluate --dataset": hclbr("evaluate", run, "--dataset", bench.dataset(name).location).figures()}
+    yield {"export": hclbr("export", run, bench.fresh("vectors")).figures()}
+    yield {"compare --html": hclbr("compare", run, run, "--html", bench.work / "page.html").figures()}
+
+
+def small(bench: Bench) -> Figures:
+    """Every command on Youshu, and one user's answer on NetEase-subset."""
+    yield {"--help": min(hclbr("--help").seconds for _ in range(5))}
+    yield {"synth": hclbr("synth", bench.fresh("source")).figures()}
+    yield {"prepare": hclbr("prepare", bench.source("Youshu"), bench.fresh("dataset")).figures()}
+    run, metrics, measured = bench.train("Youshu")
+    yield {"train": measured.figures(), "phases": metrics["seconds"]}
+    yield {"recommend": hclbr("recommend", run, bench.fresh("out")).figures()}
+    yield from _after_training(bench, "Youshu", run)
+    run, metrics, _ = bench.train("NetEase-subset", "max_steps=200", "refit=false")
+    yield {"one user": _answer_ms(run, list(map(str, range(500)))), "served_by": metrics["served_by"]["a history"]}
+
+
+def first_use(bench: Bench) -> Figures:
+    """Training on Youshu when no kernel has been compiled yet."""
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, NUMBA_CACHE_DIR=empty):
+        yield {"rerank=false refit=false": bench.train("Youshu", "rerank=false", "refit=false")[2].figures()}
+
+
+def reference(bench: Bench) -> Figures:
+    """Ten million users, from synth through an epoch on two workers to 100,000 users' recommendations."""
+    source = bench.work / "sources" / "reference"
+    yield {"synth": hclbr("synth", source, *size_arguments("reference")).figures()}
+    yield {"prepare": hclbr("prepare", source, bench.work / "datasets" / "reference").figures()}
+    _, metrics, measured = bench.train("reference", "workers=2", "epochs=1")
+    kept = ("steps", "seconds", "test", "baselines", "users", "choices")
+    yield {"train": measured.figures()} | {key: metrics[key] for key in kept}
+    yield from serve_reference(bench)
+
+
+def serve_reference(bench: Bench) -> Figures:
+    """The commands that follow training, on the run that `reference` left."""
+    run = bench.work / "runs" / "reference-workers=2-epochs=1"
+    users, excluded, out = bench.work / "users.txt", bench.work / "excluded.txt", bench.fresh("out")
+    users.write_text("".join(f"u{number}\n" for number in range(0, 10**7, 100)))
+    excluded.write_text("".join(f"b{number}\n" for number in range(0, 10**6, 10)))
+    measured = hclbr("recommend", run, out, "--users", users, "--exclude", excluded)
+    yield {"recommend": measured.figures(), "users_per_second": 10**5 / measured.seconds} | json.loads(
+        (out / "_summary.json").read_text()
+    )
+
+    recommender = api.Recommender.load(run)
+    audience = recommender.state.known_users(np.arange(50_000, 52_000))
+    times, found = {}, {}
+    for search in ("exact", "index"):
+        started = time.perf_counter()
+        finder = recommender.shelf(api.RecommendOptions(search=search), 0).search
+        finder.top(audience.vectors[:8], 20, audience.hidden.take(slice(8)))
+        ready = time.perf_counter()
+        found[search] = finder.top(audience.vectors, 20, audience.hidden)[0]
+        times[search] = {
+            "setting_up": ready - started,
+            "users_per_second": len(audience) / (time.perf_counter() - ready),
+        }
+    yield times | {"recall": float((found["exact"][:, :, None] == found["index"][:, None]).any(2).mean())}
+    del recommender, finder
+    yield from _after_training(bench, "reference", run)
+
+
+BENCHMARKS = (small, first_use, reference)

@@ -1,0 +1,161 @@
+"""Training and evaluation beside CrossCBR's own code, and each phase of a step against its floor."""
+
+import math
+import statistics
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.bench import Bench, Figures, Trainer, seconds
+from benchmarks.crosscbr import CrossCBR
+from data_prep.dataset import Split
+from hclbr_dist.model.losses import loss_terms, total_loss
+from hclbr_dist.model.views import Blocks, Views, views
+from hclbr_dist.ops.aggregate import Block
+from hclbr_dist.ops.rows import Rows, allocate
+from hclbr_dist.ranking.heldout import HeldOut
+from hclbr_dist.sharding.team import Team
+from hclbr_dist.store.checkpoints import Checkpoints
+from hclbr_dist.tracking.phases import Phases
+from hclbr_dist.training.loop import Loop
+
+LIKE = {"Youshu": "Youshu", "NetEase-subset": "NetEase", "NetEase-shaped": "NetEase", "iFashion-shaped": "iFashion"}
+# Our settings, and the peer's.
+VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "edge": ({}, {}),
+    "none": ({"augmentation": "none"}, {"aug_type": "OP"}),
+    "message": ({"augmentation": "message"}, {"aug_type": "MD"}),
+    "K=2": ({"layers": 2}, {"num_layers": 2}),
+}
+PEER_STEPS = {"edge": 16, "other": 4}
+
+
+def epoch(bench: Bench) -> Figures:
+    """Seconds per epoch, ours and CrossCBR's."""
+    ratios: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
+    for name, like in LIKE.items():
+        dataset, loader = bench.dataset(name), 0
+        peer = CrossCBR(bench.peer, dataset, like)
+        for variant, (ours, theirs) in VARIANTS.items():
+            peer.restart(**theirs)
+            peer.epoch_seconds(0, 1)
+            loaders = (
+                (0, 1, 2) if variant == "edge" and name == "Youshu" else (0, 1) if variant == "edge" else (loader,)
+            )
+            times = {
+                count: peer.epoch_seconds(count, PEER_STEPS.get(variant, PEER_STEPS["other"])) for count in loaders
+            }
+            loader = min(times, key=times.__getitem__)
+            trainer = Trainer.of(dataset, **ours)
+            steps = trainer.stepper.pair_count / trainer.config.batch_size
+            # Whole epochs for the headline, so that redrawing the dropout is counted.
+            own = steps * trainer.step_seconds(
+                math.ceil(max(3 * steps * (steps < 50), steps)) if variant == "edge" else 30
+            )
+            ratios[variant].append(times[loader] / own)
+            yield {
+                "data": name,
+                "variant": variant,
+                "ours": own,
+                "crosscbr_by_loader_workers": times,
+                "ratio": ratios[variant][-1],
+            }
+    yield {"geometric_means": {variant: statistics.geometric_mean(values) for variant, values in ratios.items()}}
+
+
+def evaluation(bench: Bench) -> Figures:
+    """Full-ranking evaluation of the test split, propagation included."""
+    dataset = bench.dataset("NetEase-subset")
+    trainer, peer = Trainer.of(dataset), CrossCBR(bench.peer, dataset, "NetEase")
+    trainer.step_seconds(100)
+    test, unused = HeldOut.read(dataset, Split.TEST, 10**9, Team()), Checkpoints(dataset.location, Team())
+    loop = Loop(trainer.shard, trainer.tables, test, unused, trainer.config, Team(), Phases())
+    loop.validate()
+    ours, theirs = (
+        seconds(loop.validate),
+        {count: seconds(partial(peer.evaluate, Split.TEST, count)) for count in (0, 1)},
+    )
+    yield {"ours": ours, "crosscbr_by_loader_workers": theirs, "ratio": min(theirs.values()) / ours}
+
+
+def time_to_accuracy(bench: Bench) -> Figures:
+    """On Youshu, CrossCBR's time to its best epoch, and our whole command's."""
+    peer, spent, best = CrossCBR(bench.peer, bench.dataset("Youshu"), "Youshu"), 0.0, {"ndcg@20": 0.0}
+    for number in range(1, peer.conf["epochs"] + 1):
+        spent += peer.epoch_seconds()
+        if number % peer.conf["test_interval"] == 0:
+            found: dict[str, float] = {}
+            spent += seconds(lambda: found.update(peer.evaluate(Split.VALIDATION)))
+            if found["ndcg@20"] > best["ndcg@20"]:
+                best = {"ndcg@20": found["ndcg@20"], "epoch": number, "seconds": spent}
+    yield {"crosscbr": best}
+    _, metrics, measured = bench.train("Youshu", "rerank=false", "refit=false")
+    reached = next((row for row in metrics["history"] if row["validation/ndcg@20"] >= best["ndcg@20"]), None)
+    yield {"whole_run": measured.figures(), "validation": metrics["validation"]["ndcg@20"], "test": metrics["test"]}
+    if reached:
+        _, metrics, measured = bench.train("Youshu", "rerank=false", "refit=false", f"max_steps={reached['step']}")
+        yield {
+            "stopped_at": reached["step"],
+            "run": measured.figures(),
+            "ratio": best["seconds"] / measured.seconds,
+            "test": metrics["test"],
+        }
+
+
+def _peak_rates(dtype: torch.dtype, rows: int) -> tuple[float, float]:
+    """This machine's bytes a second through a table of this size, and its arithmetic a second."""
+    table, other, square = allocate(rows, 64).fill_(1), allocate(rows, 64).fill_(1), torch.ones(2048, 2048, dtype=dtype)
+    stream = min(seconds(lambda: table.add_(other)) for _ in range(20))
+    return 3 * table.nbytes / stream, 2 * 2048**3 / min(seconds(lambda: square @ square) for _ in range(5))
+
+
+def _through_the_views(blocks: Blocks, rows: Rows) -> torch.Tensor:
+    return torch.stack([view.values.sum() for view in views(rows, blocks, True) if view]).sum()
+
+
+def floors(bench: Bench) -> Figures:
+    """Milliseconds in each phase of a step, and the least that its bytes or arithmetic allow."""
+    for name in ("Youshu", "NetEase-subset"):
+        trainer, steps = Trainer.of(bench.dataset(name)), 100
+        whole = trainer.step_seconds(steps)
+        config, tables, stepper, phases = trainer.config, trainer.tables, trainer.stepper, Phases()
+        for number in range(steps):
+            with phases("batch and blocks"):
+                step = stepper.planner.plan(stepper.batches.draw(number, number * config.batch_size), number, 0)
+            with phases("propagation"):
+                tables.differentiate(None, partial(_through_the_views, step.blocks))
+            with phases("optimiser"):
+                tables.update(None, number + 1, 0.0, 0.0)
+            tables.workspace.reset()
+            fixed = [
+                view.values.clone().requires_grad_()
+                for view in views(Rows.of(tables.values), step.blocks, True)
+                if view
+            ]
+            with phases("losses"):
+                given = Views(*(Rows.of(values, tables.workspace) for values in fixed))
+                total_loss(loss_terms(given, step.batch, config), config).backward()
+        assert step.blocks.item_view
+        blocks = [
+            b
+            for b in (*step.blocks.bundle_view.layers, *step.blocks.item_view.layers, step.blocks.pooling)
+            if isinstance(b, Block)
+        ]
+        edges, rows = sum(int(b.lists.lengths.sum()) for b in blocks), sum(len(b.lists.starts) for b in blocks)
+        users, positives = step.batch.user_count, len(np.unique(step.batch.positive))
+        bandwidth, arithmetic = _peak_rates(getattr(torch, str(config.precision)), len(tables.values))
+        spent = {phase: total / steps for phase, total in phases.seconds.items()}
+        least = {
+            # An edge reads a row forward, and reads and writes one backward. Adam reads and writes four tables.
+            "propagation": 256 * (3 * edges + 4 * rows) / bandwidth,
+            "losses": 3 * 2 * 64 * (users**2 + positives**2 + 2 * users * config.scl_negatives) / arithmetic,
+            "optimiser": 8 * tables.values.nbytes / bandwidth,
+        }
+        yield {"data": name, "step_ms": 1e3 * whole, "gb_per_s": bandwidth / 1e9, "gflops": arithmetic / 1e9} | {
+            phase: {"ms": 1e3 * taken, "floor_ms": 1e3 * least.get(phase, 0)} for phase, taken in spent.items()
+        }
+
+
+BENCHMARKS = (epoch, evaluation, time_to_accuracy, floors)

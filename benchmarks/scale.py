@@ -1,0 +1,72 @@
+"""The sampled plan: against the catalogue's size, DGL's stock recipe, and the number of workers."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from benchmarks.bench import Bench, Figures, Trainer, seconds
+from benchmarks.dgl_stock import StockRecipe
+from data_prep.dataset import Dataset
+from hclbr_dist.sharding.team import Team
+
+
+def step_growth(bench: Bench) -> Figures:
+    """A step on the reference catalogue, and on one a tenth its size."""
+    times = {name: 1e3 * Trainer.of(bench.dataset(name)).step_seconds(150, 20) for name in ("tenth", "reference")}
+    yield {"step_ms": times, "ratio": times["reference"] / times["tenth"]}
+
+
+def stock_recipe(bench: Bench) -> Figures:
+    """Pairs a second beside DGL's stock recipe, with equal batch, fan-outs and cores."""
+    dataset = bench.dataset("43M")
+    trainer = Trainer.of(dataset)
+    ours = trainer.config.batch_size / trainer.step_seconds(150, 20)
+    stock = StockRecipe(dataset, trainer.config)
+    times = [seconds(stock.step) for _ in range(25)][5:]
+    theirs = trainer.config.batch_size * len(times) / sum(times)
+    yield {"ours": ours, "stock": theirs, "ratio": ours / theirs}
+
+
+def _peak_bytes() -> int:
+    (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    return 1024 * int(line.split()[1])
+
+
+def _worker(rank: int, size: int, small: str, large: str, steps: int, folder: str) -> None:
+    cores = sorted(os.sched_getaffinity(0))
+    for thread in psutil.Process().threads():
+        os.sched_setaffinity(thread.id, {cores[rank % len(cores)]})
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/meeting", world_size=size, rank=rank)
+    team = Team.joined(torch.device("cpu"))
+    # An idle worker is one that has loaded its libraries and kernels.
+    Trainer.of(Dataset.open(small), team, plan="sampled", batch_size=8).step_seconds(1, 1)
+    idle, trainer = _peak_bytes(), Trainer.of(Dataset.open(large), team)
+    rate = trainer.stepper.pairs_per_step / trainer.step_seconds(steps, 10)
+    figures = {
+        "pairs_per_second": rate,
+        "gb_above_idle": max(team.gather(_peak_bytes() - idle)) / 1e9,
+        "idle_gb": idle / 1e9,
+    }
+    if team.leads:
+        Path(folder, "figures.json").write_text(json.dumps(figures))
+    dist.destroy_process_group()
+
+
+def workers(bench: Bench) -> Figures:
+    """Speed and memory of one, two and four one-core workers on the reference catalogue."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    small, large = (bench.dataset(name).location.path for name in ("Youshu", "reference"))
+    for size, steps in ((1, 150), (2, 150), (4, 10)):
+        with tempfile.TemporaryDirectory() as folder:
+            torch.multiprocessing.spawn(_worker, (size, small, large, steps, folder), nprocs=size)
+            yield {"workers": size} | json.loads(Path(folder, "figures.json").read_text())
+
+
+BENCHMARKS = (step_growth, stock_recipe, workers)
