@@ -148,7 +148,10 @@ def test_walk_signals_match_dense_products(shop_run):
     shared = (bought / np.log2(2 + bought.sum(0).clip(1))) @ bought.T
     np.fill_diagonal(shared, 0)
     users = np.flatnonzero(
-        ((shared > 0).sum(1) < walks.NEIGHBOURS) & (bought.sum(1) < 20) & shared.any(1) & owned.any(1)
+        ((shared > 0).sum(1) < walks.NEIGHBOURS)
+        & (shared[:, bought.sum(1) > 3 * walks.HOP_BUDGET / walks.NEIGHBOURS].sum(1) == 0)
+        & shared.any(1)
+        & owned.any(1)
     )[:25]
     sizes = bought.sum(1).clip(1)
     rarity = np.log((1 + len(contents)) / (1 + contents.sum(0))) + 1

@@ -167,7 +167,8 @@ def test_gpu_nodes_that_have_yet_to_start_are_used_with_cores_for_sampling():
 def test_cluster_yaml_is_valid_and_private():
     from ray.autoscaler._private.util import validate_config
 
-    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    # `ray up` fills in this default before it validates.
+    config = {"cluster_synced_files": []} | yaml.safe_load((ROOT / "cluster.yaml").read_text())
     validate_config(config)
     assert config["auth_mode"] == "token" and "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
     with pytest.raises(Exception, match="auth_mod"):

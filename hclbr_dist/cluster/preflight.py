@@ -56,7 +56,9 @@ def _collectives_work(team: Team) -> bool:
     ranks = torch.arange(team.size, dtype=torch.float32, device=team.device)
     total, swapped = ranks.clone(), torch.empty_like(ranks)
     dist.all_reduce(total)
-    dist.all_to_all_single(swapped, ranks * team.size + team.rank)
+    sent = ranks * team.size + team.rank
+    swapped[team.rank] = sent[team.rank]
+    team.swap(dict(enumerate(sent.split(1))), dict(enumerate(swapped.split(1))), of_rows=True)
     return all(
         team.gather(torch.equal(total, ranks * team.size) and torch.equal(swapped, team.rank * team.size + ranks))
     )

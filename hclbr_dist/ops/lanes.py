@@ -22,7 +22,8 @@ numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 kernel = partial(numba.njit, cache=True, nogil=True, error_model="numpy")
 
 _FLOAT, _INT16, _INT32 = ir.FloatType(), ir.IntType(16), ir.IntType(32)
-_FAST = ("reassoc", "contract", "nsz", "arcp")
+# No reordering of sums: it may differ between two compilations, and a resumed run must repeat exactly.
+_FAST = ("contract", "nsz")
 
 
 def thread_count() -> int:
@@ -139,7 +140,13 @@ def _call(builder: Any, name: str, result: Any, arguments: list[Any]) -> Any:
 @intrinsic
 def total(_: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _call(builder, "vector.reduce.fadd", _FLOAT, [_FLOAT(0), arguments[0]])
+        values = arguments[0]
+        while (width := values.type.count) > 1:
+            # Add the two halves. An index past the end picks a zero.
+            half = -(-width // 2)
+            picks = (ir.VectorType(_INT32, half)(list(range(first, first + half))) for first in (0, half))
+            values = builder.fadd(*(builder.shuffle_vector(values, values.type(None), pick) for pick in picks))
+        return builder.extract_element(values, _INT32(0))
 
     return types.float32(lanes), emit
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from data_prep.idmap import UNKNOWN
 from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ops.topk import Ranked
 
 
 @dataclass
@@ -23,6 +24,8 @@ class Audience:
     vectors: Tensor | None
     # Sorted products that must not be recommended.
     hidden: Lists
+    # Their best bundles by the embeddings, where several methods will rank them on one shelf.
+    nearest: Ranked | None = None
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -43,7 +46,8 @@ class Audience:
     def take(self, rows: np.ndarray) -> "Audience":
         vectors = None if self.vectors is None else self.vectors[rows]
         bundles, items, hidden = (lists.take(rows) for lists in (self.bundles, self.items, self.hidden))
-        return Audience(self.numbers[rows], bundles, items, self.cliques[rows], vectors, hidden)
+        nearest = self.nearest and (self.nearest[0][rows], self.nearest[1][rows])
+        return Audience(self.numbers[rows], bundles, items, self.cliques[rows], vectors, hidden, nearest)
 
     def forgetting(self, new: np.ndarray, their_cliques: np.ndarray) -> "Audience":
         """The same audience, but with no history for those marked `new`."""

@@ -7,13 +7,13 @@ from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ops.topk import NOTHING, Ranked
 from hclbr_dist.ranking.metrics import hits
 from hclbr_dist.ranking.reranker import Derivatives, newton
+from hclbr_dist.ranking.simple import POOL
 from hclbr_dist.sharding.team import Team
-
-# Scores are measured against the user's best this many, unfiltered.
-POOL = 100
 
 
 def _inputs(method: str, scores: np.ndarray, unfiltered: np.ndarray, history_sizes: np.ndarray) -> np.ndarray:
+    """A score counts relative to the user's best, before any filter."""
+
     def logits(values: np.ndarray) -> np.ndarray:
         return np.maximum(values, -1e4) if method in ("embeddings", "reranker") else np.log(np.maximum(values, 1e-9))
 

@@ -7,11 +7,12 @@ import numpy as np
 from data_prep.hashing import uniform
 from hclbr_dist.ops.topk import Ranked, unranked
 from hclbr_dist.ranking import metrics
-from hclbr_dist.ranking.calibration import POOL, fit_calibration
+from hclbr_dist.ranking.calibration import fit_calibration
 from hclbr_dist.ranking.features import candidates_for
 from hclbr_dist.ranking.heldout import HeldOut
 from hclbr_dist.ranking.reranker import FOLDS, Examples, fit_reranker
 from hclbr_dist.ranking.scorer import Scorer
+from hclbr_dist.ranking.simple import POOL, searched_once
 from hclbr_dist.ranking.state import Shelf, State
 from hclbr_dist.sharding.team import Team
 
@@ -35,7 +36,7 @@ def baseline_methods(state: State) -> list[str]:
 class _Trial:
     def __init__(self, state: State, validation: HeldOut, team: Team) -> None:
         self.shelf, self.team = Shelf(state), team
-        self.audience, self.truth = validation.audience(state), validation.bundles
+        self.audience, self.truth = searched_once(self.shelf, validation.audience(state)), validation.bundles
         self.fitted = uniform(validation.users, 7) * validation.scored < MOST_USERS_FITTED
         self.ranked: dict[str, Ranked] = {}
         self.scores: dict[str, dict[str, float]] = {}

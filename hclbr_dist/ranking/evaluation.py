@@ -12,6 +12,7 @@ from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.ranking.choosing import baseline_methods
 from hclbr_dist.ranking.heldout import HeldOut
 from hclbr_dist.ranking.scorer import Scorer
+from hclbr_dist.ranking.simple import searched_once
 from hclbr_dist.ranking.state import Shelf, State
 from hclbr_dist.sharding.team import Team
 
@@ -47,8 +48,9 @@ def _band(counts: np.ndarray) -> np.ndarray:
 
 def evaluate_on(state: State, scorer: Scorer, audience: Audience, truth: Lists, team: Team) -> Results:
     shelf = Shelf(state)
-    ranked = {m: scorer.only(m).rank(shelf, audience, metrics.DEPTH).products for m in baseline_methods(state)}
-    served = ranked[SERVED] = scorer.rank(shelf, audience, metrics.DEPTH).products
+    searched = searched_once(shelf, audience)
+    ranked = {m: scorer.only(m).rank(shelf, searched, metrics.DEPTH).products for m in baseline_methods(state)}
+    served = ranked[SERVED] = scorer.rank(shelf, searched, metrics.DEPTH).products
     per_user = {method: joined(metrics.per_user(lists, truth), team) for method, lists in ranked.items()}
 
     def among(users: np.ndarray) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.ranking.state import Shelf, State
 from hclbr_dist.ranking.walks import SIGNALS, walk
 
-FROM_EMBEDDINGS, FROM_POPULARITY = 100, 15
+FROM_POPULARITY = 15
 
 
 @dataclass
@@ -37,8 +37,8 @@ def _seeds(shelf: Shelf, audience: Audience, k: int) -> np.ndarray:
     state = shelf.state
     popular = simple.recent_popularity if "recent" in state.popularity else simple.popularity
     if audience.vectors is None:
-        return popular(shelf, audience, max(k, FROM_EMBEDDINGS))[0]
-    near = simple.embeddings(shelf, audience, max(k, FROM_EMBEDDINGS))[0]
+        return popular(shelf, audience, max(k, simple.POOL))[0]
+    near = simple.embeddings(shelf, audience, max(k, simple.POOL))[0]
     return np.hstack([near, popular(shelf, audience, FROM_POPULARITY)[0]])
 
 

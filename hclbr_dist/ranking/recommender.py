@@ -20,10 +20,10 @@ from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ops.topk import NOTHING
 from hclbr_dist.ranking import explanations
 from hclbr_dist.ranking.audience import Audience
-from hclbr_dist.ranking.calibration import POOL
 from hclbr_dist.ranking.catalogue import Id, as_text
 from hclbr_dist.ranking.scorer import Scorer
 from hclbr_dist.ranking.search import IndexSearch, is_worth_indexing
+from hclbr_dist.ranking.simple import POOL
 from hclbr_dist.ranking.state import Shelf, State
 from hclbr_dist.ranking.strategy import choose_offer
 from hclbr_dist.store.run import SCORER, Run

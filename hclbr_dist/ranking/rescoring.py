@@ -15,10 +15,10 @@ from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ops.topk import NOTHING
 from hclbr_dist.ranking import metrics
 from hclbr_dist.ranking.audience import Audience
-from hclbr_dist.ranking.calibration import POOL
 from hclbr_dist.ranking.evaluation import SERVED, Results, evaluate_on, identity, sampling
 from hclbr_dist.ranking.heldout import HeldOut
 from hclbr_dist.ranking.recommender import Recommender
+from hclbr_dist.ranking.simple import POOL
 from hclbr_dist.ranking.state import Shelf
 from hclbr_dist.ranking.strategy import choose_offer
 from hclbr_dist.sharding.team import Team

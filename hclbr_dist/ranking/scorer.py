@@ -7,9 +7,9 @@ import numpy as np
 
 from hclbr_dist.ops.topk import NOTHING, Ranked, listed, top_k_of_lists, unranked
 from hclbr_dist.ranking.audience import Audience
-from hclbr_dist.ranking.calibration import POOL, probabilities
+from hclbr_dist.ranking.calibration import probabilities
 from hclbr_dist.ranking.features import candidates_for
-from hclbr_dist.ranking.simple import METHODS
+from hclbr_dist.ranking.simple import METHODS, POOL
 from hclbr_dist.ranking.state import Shelf, State
 
 USERS_AT_ONCE = 1024

@@ -1,7 +1,6 @@
 """Finding a user's best bundles by their vectors: exactly, or with a FAISS index."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -33,7 +32,7 @@ class IndexSearch(ExactSearch):
         super().__init__(vectors, numbers)
         faiss.omp_set_num_threads(torch.get_num_threads())
         rows, cells = self._vectors.numpy(), max(1, int(math.sqrt(len(numbers))))
-        self._index: Any = faiss.index_factory(rows.shape[1], f"IVF{cells},Flat", faiss.METRIC_INNER_PRODUCT)
+        self._index = faiss.index_factory(rows.shape[1], f"IVF{cells},Flat", faiss.METRIC_INNER_PRODUCT)
         self._index.cp.min_points_per_centroid = 1
         self._index.train(np.ascontiguousarray(rows[:: max(1, len(rows) // (40 * cells))]))
         self._index.add(rows)

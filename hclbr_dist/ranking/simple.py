@@ -1,6 +1,7 @@
 """The rankings that need no fitting: baselines, and the sources of the reranker's candidates."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,12 +12,21 @@ from hclbr_dist.ranking.audience import Audience, as_lists, through
 from hclbr_dist.ranking.state import Shelf
 
 Method = Callable[[Shelf, Audience, int], Ranked]
+# How deep rankings go for the reranker's candidates, for calibration and for strategies.
+POOL = 100
 OVERLAP_ENTRIES_AT_ONCE = 1 << 23
 
 
 def embeddings(shelf: Shelf, audience: Audience, k: int) -> Ranked:
+    if audience.nearest:
+        return audience.nearest[0][:, :k], audience.nearest[1][:, :k]
     assert audience.vectors is not None
     return shelf.search.top(audience.vectors, k, audience.hidden)
+
+
+def searched_once(shelf: Shelf, audience: Audience) -> Audience:
+    """The audience, with the search that the embeddings and the reranker share already done."""
+    return audience if audience.vectors is None else replace(audience, nearest=embeddings(shelf, audience, POOL))
 
 
 def popularity(shelf: Shelf, audience: Audience, k: int) -> Ranked:

@@ -7,8 +7,12 @@ keeps them one after another as its *rows*. Numbers are in hash order, so the ru
 from functools import cached_property
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from data_prep.dataset import KINDS, share
+from hclbr_dist.ops.lanes import kernel
+from hclbr_dist.ops.lists import first_at_least
 from hclbr_dist.sharding.team import Team
 
 
@@ -35,11 +39,8 @@ class Ownership:
         return slice(first, first + len(numbers))
 
     @cached_property
-    def _run_ends(self) -> np.ndarray:
+    def run_ends(self) -> np.ndarray:
         return np.array([self.nodes(kind, rank).stop for kind in KINDS for rank in range(self.team.size)], np.int32)
-
-    def owners(self, nodes: np.ndarray) -> np.ndarray:
-        return (np.searchsorted(self._run_ends, nodes, "right") % self.team.size).astype(np.int16)
 
     def rows_of(self, nodes: np.ndarray) -> np.ndarray:
         """The rows of nodes that this worker owns."""
@@ -56,30 +57,80 @@ class Ownership:
 
 
 class Route:
-    """The one exchange that sharding needs: send nodes to their owners, and bring the answers back."""
+    """The one exchange that sharding needs: send nodes to their owners, and bring the answers back.
+
+    A worker's own nodes are the last that it sends and the first that it receives, so one buffer can hold
+    both sides of an exchange and its own part never moves.
+    """
 
     def __init__(self, ownership: Ownership, nodes: np.ndarray, team: Team) -> None:
-        self.team = team
+        self._team = team
+        self._asked = [(team.rank + 1 + turn) % team.size for turn in range(team.size)]
+        self._asking = [team.rank, *self._asked[:-1]]
         # `order` lists the given nodes as they travel, and `places` undoes it.
-        self.order = self.places = np.arange(len(nodes), dtype=np.int32)
-        self.sent = np.array([len(nodes)])
-        if team.size > 1:
-            owners = ownership.owners(nodes)
-            self.order = np.argsort(owners, kind="stable").astype(np.int32)
-            self.places = np.empty_like(self.places)
-            self.places[self.order] = np.arange(len(nodes), dtype=np.int32)
-            self.sent = np.bincount(owners, minlength=team.size)
+        self.order, self.places, self.sent = _by_owner(nodes, ownership.run_ends, team.size, self._asked[0])
         one_each = np.ones(team.size, np.int64)
-        self.received = team.swap(self.sent, one_each, one_each)
+        self.received = self._carry(self.sent, self._asked, one_each, self._asking, one_each)
+
+    def _carry(
+        self, values: np.ndarray, to: list[int], sent: np.ndarray, senders: list[int], received: np.ndarray
+    ) -> np.ndarray:
+        if self._team.size == 1:
+            return values
+        out = np.empty(received.sum(), values.dtype)
+        outgoing, incoming = _runs(torch.from_numpy(values), to, sent), _runs(torch.from_numpy(out), senders, received)
+        incoming[self._team.rank].copy_(outgoing[self._team.rank])
+        self._team.swap(outgoing, incoming)
+        return out
 
     def send(self, values: np.ndarray) -> np.ndarray:
         """Deliver one value for each node. Returns those that this worker was sent."""
-        return self.team.swap(values[self.order], self.sent, self.received)
+        return self._carry(values[self.order], self._asked, self.sent, self._asking, self.received)
 
     def answer(self, values: np.ndarray, lengths: np.ndarray, expected: np.ndarray) -> np.ndarray:
         """Return a list for each node received. `expected` has the lengths that come back, in `order`."""
 
         def per_worker(sizes: np.ndarray, counts: np.ndarray) -> np.ndarray:
-            return np.diff(np.concatenate([[0], sizes.cumsum()])[counts.cumsum()], prepend=0)
+            return np.array([part.sum() for part in np.split(sizes, counts.cumsum()[:-1])])
 
-        return self.team.swap(values, per_worker(lengths, self.received), per_worker(expected, self.sent))
+        return self._carry(
+            values, self._asking, per_worker(lengths, self.received), self._asked, per_worker(expected, self.sent)
+        )
+
+    @property
+    def buffer_rows(self) -> int:
+        return int(self.sent.sum() + self.received[1:].sum())
+
+    def sides(self, buffer: Tensor) -> tuple[Tensor, Tensor]:
+        """A buffer's rows for the nodes sent and for those received. They overlap in the worker's own."""
+        return buffer[: self.sent.sum()], buffer[self.sent[:-1].sum() :]
+
+    def move_rows(self, buffer: Tensor, to_owners: bool) -> None:
+        wanted, owned = self.sides(buffer)
+        runs = _runs(wanted, self._asked, self.sent), _runs(owned, self._asking, self.received)
+        self._team.swap(runs[not to_owners], runs[to_owners], of_rows=True)
+
+
+def _runs(values: Tensor, ranks: list[int], sizes: np.ndarray) -> dict[int, Tensor]:
+    return dict(zip(ranks, values.split(sizes.tolist()), strict=True))
+
+
+@kernel
+def _by_owner(
+    nodes: np.ndarray, run_ends: np.ndarray, workers: int, first: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A counting sort by owner, starting from owner `first`. Nodes come mostly sorted, so runs are long."""
+    places, counts = np.empty(len(nodes), np.int32), np.zeros(workers, np.int64)
+    low = high = turn = 0
+    for at, node in enumerate(nodes):
+        if not low <= node < high:
+            run = first_at_least(run_ends, 0, len(run_ends), node + 1)
+            low, high, turn = run_ends[run - 1] if run else 0, run_ends[run], (run - first) % workers
+        places[at] = turn
+        counts[turn] += 1
+    order, filled = np.empty(len(nodes), np.int32), counts.cumsum() - counts
+    for at in range(len(nodes)):
+        turn = places[at]
+        order[filled[turn]], places[at] = at, filled[turn]
+        filled[turn] += 1
+    return order, places, counts

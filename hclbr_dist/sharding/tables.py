@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from data_prep.dataset import KINDS
@@ -149,26 +148,19 @@ class ShardedTables(Tables):
             return self.workspace.empty(rows, self.values.shape[1], self._in_transit)
         return torch.empty(rows, self.values.shape[1], dtype=self._in_transit, device=self.device)
 
-    def _swap(self, rows: Tensor, sent: np.ndarray, received: np.ndarray) -> Tensor:
-        if self.ownership.team.size == 1:
-            return rows
-        out = self._buffer(int(received.sum()))
-        dist.all_to_all_single(out, rows, received.tolist(), sent.tolist())
-        return out
-
     def differentiate(self, ticket: Ticket, loss_of: LossOf) -> None:
         self.workspace.reset()
-        route, team = ticket.route, self.ownership.team
-        answers = self._buffer(len(ticket.asked))
+        route, workers = ticket.route, self.ownership.team.size
+        values, gradients = self._buffer(route.buffer_rows), self._buffer(route.buffer_rows)
+        (rows, answers), (gradient, self.gradients) = route.sides(values), route.sides(gradients)
         Block.picking(ticket.asked).write(self.values, answers)
-        rows = self._swap(answers, route.received, route.sent)
-        gradient = self._buffer(len(rows)).zero_()
+        route.move_rows(values, to_owners=False)
+        rows = rows.detach().requires_grad_()
         if self.device.type == "cpu":
-            (loss_of(Rows.of(rows.requires_grad_(), self.workspace, gradient)) / team.size).backward()
+            (loss_of(Rows.of(rows, self.workspace, gradient.zero_())) / workers).backward()
         else:
-            (loss_of(Rows(rows.requires_grad_().float())) / team.size).backward()
-        assert rows.grad is not None
-        self.gradients = self._swap(rows.grad, route.sent, route.received)
+            gradient.copy_(torch.autograd.grad(loss_of(Rows(rows.float())) / workers, rows)[0])
+        route.move_rows(gradients, to_owners=True)
 
     def dense_gradient(self, ticket: Ticket) -> Tensor:
         return torch.zeros_like(self.values).index_add_(0, on_device(ticket.asked, self.values), self.gradients.float())

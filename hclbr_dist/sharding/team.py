@@ -1,7 +1,10 @@
 """The workers of a job, and what they can do together. A team of one needs no process group."""
 
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,6 +15,16 @@ from torch import Tensor
 T = TypeVar("T")
 # Long enough for the slowest worker's share of loading or saving. Ray notices a frozen one much sooner.
 COLLECTIVE_SECONDS = 7200
+GLOO_NICENESS = 15
+
+
+def _calm_gloo_threads() -> None:
+    """Gloo's I/O thread spins on a lock that a sender holds. On a shared core it must not preempt that sender."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):
+            if name.read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
+                os.setpriority(os.PRIO_PROCESS, int(name.parent.name), GLOO_NICENESS)
 
 
 @dataclass(frozen=True)
@@ -30,6 +43,8 @@ class Team:
     def with_own_group(self) -> "Team":
         """The same workers, for a thread whose host exchanges must not interleave with this one's."""
         group = dist.new_group(backend="gloo", timeout=timedelta(seconds=COLLECTIVE_SECONDS)) if self.size > 1 else None
+        if group:
+            _calm_gloo_threads()
         return Team(self.rank, self.size, self.device, group)
 
     @property
@@ -60,11 +75,10 @@ class Team:
         if self.size > 1 and rows.numel():
             dist.broadcast(rows, owner)
 
-    def swap(self, values: np.ndarray, sent: np.ndarray, received: np.ndarray) -> np.ndarray:
-        """Send each worker its run of `values`, and return their runs for this one."""
-        if self.size == 1:
-            return values
-        out = np.empty(received.sum(), values.dtype)
-        sizes = received.tolist(), sent.tolist()
-        dist.all_to_all_single(torch.from_numpy(out), torch.from_numpy(values), *sizes, group=self.group)
-        return out
+    def swap(self, outgoing: dict[int, Tensor], incoming: dict[int, Tensor], of_rows: bool = False) -> None:
+        """Send each other worker its tensor, and fill one from each. all_to_all would also copy its own part."""
+        group, others = None if of_rows else self.group, [rank for rank in range(self.size) if rank != self.rank]
+        transfers = [dist.P2POp(dist.irecv, incoming[rank], rank, group) for rank in others]
+        transfers += [dist.P2POp(dist.isend, outgoing[rank], rank, group) for rank in others]
+        for transfer in dist.batch_isend_irecv(transfers) if others else ():
+            transfer.wait()

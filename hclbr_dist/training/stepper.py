@@ -51,6 +51,10 @@ class Stepper:
         if self._config.plan == "full" and self._team.device.type == "cpu":
             yield from map(plan, steps)
             return
+        if self._team.device.type == "cpu" and torch.get_num_threads() == 1:
+            # With one core there is nothing to overlap, and switching costs.
+            yield from (planning_thread().submit(plan, step).result() for step in steps)
+            return
         coming = planning_thread().submit(plan, steps.start)
         for step in steps:
             ready = coming.result()
