@@ -26,6 +26,11 @@ def scramble(values: np.ndarray, salt: int = 0) -> np.ndarray:
     return mixed
 
 
+def salt_for(purpose: str) -> int:
+    """A salt that no other draw on the same numbers shares, whatever its seed."""
+    return int(id_keys([purpose])[0])
+
+
 def uniform(values: np.ndarray, salt: int = 0) -> np.ndarray:
     """A repeatable draw from [0, 1) for each integer."""
     return (scramble(values, salt) >> np.uint64(11)) / 2.0**53

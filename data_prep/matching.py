@@ -36,9 +36,10 @@ def check_matching(numbered: dict[str, Numbered], tables: Tables, declared: dict
         if not all(sizes) or (from_orders and tables.origin(first) == tables.origin(second)):
             continue
         shared = found.count_in(first, second)
-        if shared < 0.5 * sizes[0] or shared < 0.5 * min(sizes):
+        # Nearly every bundle that sells has contents, but many users may lack items, and many items users.
+        if shared < 0.5 * (sizes[0] if second == "bundle_item" else min(sizes)):
             for suspect, other in ((first, second), (second, first)):
-                _check_not_swapped(kind, suspect, other, shared / min(sizes), numbered, tables)
+                _check_not_swapped(kind, suspect, other, numbered, tables)
         if shared <= 0.01 * min(sizes):
             raise InputError(
                 f"{tables.origin(first)} and {tables.origin(second)} share {shared} {kind} IDs: one has "
@@ -47,11 +48,9 @@ def check_matching(numbered: dict[str, Numbered], tables: Tables, declared: dict
             )
 
 
-def _check_not_swapped(
-    kind: str, suspect: str, other: str, share: float, numbered: dict[str, Numbered], tables: Tables
-) -> None:
+def _check_not_swapped(kind: str, suspect: str, other: str, numbered: dict[str, Numbered], tables: Tables) -> None:
     """Refuse a table whose opposite column fits `other` far better than its own does."""
-    if "_" not in suspect or share >= 0.5:
+    if "_" not in suspect:
         return
     (opposite,) = set(ends(suspect)) - {kind}
     examples = pa.array(numbered[opposite].examples[suspect], pa.string())

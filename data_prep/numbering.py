@@ -134,12 +134,18 @@ def write_attributes(kind: str, tables: Tables, folder: Location, memory: int) -
     types: dict[str, pa.DataType] = {}
     for piece in pieces:
         for name, column in _columns(next(piece.batches())):
-            types[name] = column.type if types.get(name, column.type) == column.type else pa.string()
+            # A file whose column is all null has it as text, which says nothing of its type.
+            known = types.get(name, column.type)
+            nested = [type_ for type_ in (known, column.type) if pa.types.is_nested(type_)]
+            types[name] = known if known == column.type else nested[0] if nested else pa.string()
     schema = pa.schema(types)
 
     def conformed(batch: pa.RecordBatch) -> pa.RecordBatch:
-        present = dict(_columns(batch))
-        columns = [present.get(name, pa.nulls(len(batch))).cast(type_) for name, type_ in types.items()]
+        present = {name: column for name, column in _columns(batch) if column.null_count < len(column)}
+        try:
+            columns = [present.get(name, pa.nulls(len(batch), type_)).cast(type_) for name, type_ in types.items()]
+        except pa.ArrowException as error:
+            raise InputError(f"{origin} give one column different types ({error}). Export them alike.") from error
         return pa.record_batch(columns, schema=schema)
 
     def batches() -> Iterator[pa.RecordBatch]:

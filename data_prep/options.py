@@ -35,7 +35,7 @@ class PrepareOptions:
     column: dict[str, str] = option({}, "read a column from another name", metavar="[TABLE.]COLUMN=NAME")
     no_header: bool = option(False, "text files without our column names start with data")
     encoding: str = option("utf-8", "the encoding of text files")
-    date_order: str | None = option(None, "how to read 01/02/2024", choices=("dmy", "mdy"))
+    date_order: str | None = option(None, "how to read 01/02/2024", choices=("dmy", "mdy", "ymd"))
     where: str | None = option(None, "keep the interactions that meet this SQL condition", metavar="SQL")
     since: str | None = option(None, "keep the interactions from this moment on", metavar="DATE")
     sample_users: float | None = option(None, "keep this many users, or this share if below 1", type=float)

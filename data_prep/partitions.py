@@ -12,6 +12,7 @@ from data_prep import echo
 from data_prep.dataset import EDGES_PER_ROW_GROUP, RELATIONS, Split, edge_file, ends, reverse, share
 from data_prep.hashing import scramble
 from data_prep.numbering import NO_MOMENT
+from data_prep.reading.values import DAY
 from data_prep.scratch import Arrays, Shuffle
 from data_prep.splits import SplitRule
 from data_prep.storage import Location
@@ -74,6 +75,7 @@ class Partitions:
     scratch: Location
     counts: dict[str, int]
     parts: int
+    from_orders: bool
 
     def shuffle(self, relation: str) -> Shuffle:
         return Shuffle(self.scratch / "shuffle" / relation, self.counts[ends(relation)[0]], self.parts)
@@ -99,7 +101,12 @@ class Partitions:
         rows = self.shuffle("user_bundle").read(part)
         pairs = distinct(rows, with_moments=True)
         pairs["split"] = rule.assign(pairs)
-        self._write_both_ways("user_bundle", part, pairs, len(rows["source"]), tally)
+        purchases = len(rows["source"])
+        if self.from_orders:
+            # A bundle's lines at one moment are one purchase.
+            purchases = len(np.unique(_packed(rows) ^ scramble(rows.get("timestamp", np.zeros(1, np.int64)))))
+            tally.sums["further lines"] += len(rows["source"]) - purchases
+        self._write_both_ways("user_bundle", part, pairs, purchases, tally)
 
         rows = self.shuffle("user_item").read(part)
         items = self._user_items(rows, pairs, users, rule, guard_echo, tally)
@@ -120,9 +127,10 @@ class Partitions:
         tally.sums["withheld as future"] += int(np.count_nonzero(items["split"]))
         if guard_echo:
             marks = echo.given_away(pairs, items, users, self.contents()) & (items["split"] == Split.TRAIN)
-            if "timestamp" in items:
-                # A row dated before the cut is no echo of a purchase made after it.
-                marks &= items.pop("timestamp") == NO_MOMENT
+            if cutoffs is not None:
+                # A row dated well before the cut is no echo of a purchase made after it.
+                moments = items.pop("timestamp")
+                marks &= (moments == NO_MOMENT) | (moments >= cutoffs[items["source"] - users.start] - DAY)
             items["split"][marks] = Split.WITHHELD
             tally.sums["withheld as echo"] += int(marks.sum())
         return items

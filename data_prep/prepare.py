@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from data_prep import echo
-from data_prep.dataset import FORMAT, FORMAT_VERSION, KINDS, MANIFEST, RELATIONS, Dataset, Split
+from data_prep.dataset import FORMAT, FORMAT_VERSION, KINDS, MANIFEST, RELATIONS, Dataset, Split, attribute_file
 from data_prep.errors import InputError
 from data_prep.matching import check_matching
 from data_prep.numbering import number_edges, number_ids, write_attributes
@@ -111,7 +111,8 @@ class _Preparation:
 
         rows = numbered["user"].rows | numbered["item"].rows
         largest = max(rows.get(relation, 0) for relation in RELATIONS)
-        partitions = Partitions(folder, self.scratch, counts, options.partitions or -(-largest // self.partition_rows))
+        parts = options.partitions or -(-largest // self.partition_rows)
+        partitions = Partitions(folder, self.scratch, counts, parts, "orders" in source.files)
         self._each(
             "Numbering edges",
             [
@@ -137,12 +138,14 @@ class _Preparation:
                 )
         for relation in RELATIONS:
             tables.dropped[relation]["repeat"] += tally.sums[f"{relation} repeats"]
+        tables.dropped["user_bundle"]["further line of a purchase"] += tally.sums["further lines"]
         identity = [tally.sums["digest"] % 2**64, *(found.digest for found in numbered.values())]
         return {
             "format": FORMAT,
             "version": FORMAT_VERSION,
             "folder": folder.name,
             "fingerprint": hashlib.sha256(str(identity).encode()).hexdigest()[:16],
+            "attribute_fingerprint": _digest([attribute_file(folder, kind) for kind in described]),
             "partitions": partitions.parts,
             "dated": "user_bundle" in tables.dated,
             "counts": counts,
@@ -183,6 +186,15 @@ def _judge(partitions: Partitions, users: int, source: Source, options: PrepareO
     rule = choose_rule(pairs, source.has_given_split, GIVEN_SPLITS[1] not in source.files, options)
     pairs["split"] = rule.assign(pairs)
     return rule, echo.measure(pairs, distinct(partitions.sample("user_item", users)), partitions.contents())
+
+
+def _digest(files: list[Location]) -> str:
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open() as stream:
+            while piece := stream.read(1 << 22):
+                digest.update(piece)
+    return digest.hexdigest()[:16]
 
 
 def _described(rule: SplitRule) -> dict[str, str]:

@@ -32,7 +32,7 @@ MOMENT_COLUMNS = ("timestamp", "available_from", "available_to")
 # Contents read from order lines are staged apart, because a given bundle_item wins over them.
 ORDERED_CONTENTS = "ordered_bundle_item"
 _TRUE_WORDS = ("1", "1.0", "true", "t", "yes", "y", "x")
-_RETURN_WORDS = "^(return|refund|cancel|void)"
+_RETURN_WORDS = r"^(return(ed)?|refund(ed)?|cancel(l?ed|lation)?|void(ed)?)([^a-z]|$)"
 
 
 @dataclass
@@ -50,7 +50,8 @@ class Staged:
     # Kinds whose every ID here is typed as an integer, or is text like 7.0.
     integer_kinds: dict[str, bool] = field(default_factory=dict)
     float_text_kinds: dict[str, bool] = field(default_factory=dict)
-    columns_found: set[str] = field(default_factory=set)
+    # Each of our columns, with the squeezed name that it had.
+    columns_found: set[tuple[str, str]] = field(default_factory=set)
     filtered: bool = False
 
 
@@ -80,7 +81,7 @@ class _Stager:
 
     def wanted(self, names: list[str]) -> list[str]:
         found = self.file.columns.require(names, self.file.location)
-        self.staged.columns_found |= found.keys()
+        self.staged.columns_found |= {(column, squeeze(names[at])) for column, at in found.items()}
         if self.table in NODE_TABLES:
             return [name for name in names if squeeze(name)]
         in_condition = set(map(squeeze, self.condition.columns if self.condition else ()))
@@ -146,6 +147,8 @@ class _Stager:
             ids[kind] = as_ids(column, self.file)
             if self.table == "orders" and kind == "bundle":
                 ids[kind] = without_placeholders(ids[kind])
+            elif self.table == "orders":
+                ids[kind] = pc.if_else(pc.equal(ids[kind], "NULL"), None, ids[kind])
             if ids[kind].null_count == len(column):
                 continue
             numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
@@ -176,7 +179,7 @@ class _Stager:
             self._drop("return", pc.match_substring_regex(words("quantity"), negative_or_zero))
         if "returned" in raw:
             self._drop("return", pc.is_in(words("returned"), pa.array(_TRUE_WORDS)))
-        for name in raw.keys() & {"returned", "status"}:
+        for name in raw.keys() & {"returned", "status", "line_type"}:
             self._drop("return", pc.match_substring_regex(words(name), _RETURN_WORDS))
 
     def _edges(

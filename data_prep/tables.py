@@ -12,7 +12,7 @@ from data_prep.dataset import KINDS, RELATIONS, ends
 from data_prep.errors import InputError
 from data_prep.hashing import ID_KEY_SQL
 from data_prep.options import PrepareOptions
-from data_prep.reading.columns import GIVEN_SPLITS, NODE_TABLES
+from data_prep.reading.columns import GIVEN_SPLITS, NODE_TABLES, squeeze
 from data_prep.reading.values import DAY, MICROSECONDS, MONTH_FIRST, DateEvidence, parse_moment
 from data_prep.scratch import new_file, read_batches, write_batches
 from data_prep.sql import database
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 SCAN_ROWS = 1 << 18
 _SPREADSHEET_DAYS = range(20_000 * MICROSECONDS, 80_000 * MICROSECONDS)
 _SPREADSHEET_DAY_OF_1970 = 25_569
+_SMALLEST_UNIX_TIME = 10**8 * MICROSECONDS
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class Piece:
                 columns["timestamp"] = pc.subtract(moments, _SPREADSHEET_DAY_OF_1970 * DAY)
             yield pa.record_batch(columns)
 
+    def scan(self) -> pa.RecordBatchReader:
+        return pa.RecordBatchReader.from_batches(next(self.batches()).schema, self.batches())
+
 
 @dataclass
 class Tables:
@@ -80,7 +84,7 @@ class Tables:
 
     def origin(self, table: str) -> str:
         origins = list(dict.fromkeys(piece.origin for piece in self.pieces[table]))
-        return origins[0] + (f" and {len(origins) - 1} more" if len(origins) > 1 else "")
+        return "".join(origins[:1]) + (f" and {len(origins) - 1} more" if len(origins) > 1 else "")
 
 
 def gather(staged: list[Staged], options: PrepareOptions) -> Tables:
@@ -106,8 +110,10 @@ def gather(staged: list[Staged], options: PrepareOptions) -> Tables:
                 dates[column].merge(evidence)
         month_first = frozenset(name for name, seen in dates.items() if seen.is_month_first(options.date_order))
         moments = [moment for file in files for moment in file.moment_range or ()]
-        in_days = bool(moments) and all(moment in _SPREADSHEET_DAYS for moment in moments)
+        # Small numbers are day numbers only if no file shows them to be some other counter.
+        has_days = all(moment in _SPREADSHEET_DAYS or moment > _SMALLEST_UNIX_TIME for moment in moments)
         for file in files:
+            in_days = has_days and all(moment in _SPREADSHEET_DAYS for moment in file.moment_range or [0])
             float_text = frozenset(kind for kind in plain_kinds if file.float_text_kinds.get(kind))
             for name, outputs in file.outputs.items():
                 tables.pieces[name] += [Piece(o, file.origin, month_first, float_text, in_days) for o in outputs]
@@ -125,7 +131,8 @@ def _check_options_applied(staged: list[Staged], options: PrepareOptions) -> Non
             if file.table in filtered and file.rows and not file.filtered:
                 raise InputError(f"{file.origin} lacks a column that --where names. Add it, or move the file.")
     for key, name in options.column.items():
-        if not any(key.rpartition(".")[2] in file.columns_found for file in staged):
+        scope, _, column = key.rpartition(".")
+        if not any((column, squeeze(name)) in file.columns_found for file in staged if file.table.startswith(scope)):
             raise InputError(f"--column {key}={name}: no table has such a column. Check the name.")
 
 
@@ -161,13 +168,13 @@ class Cutter:
 
     def _keep(self, table: str, condition: str, reason: str) -> None:
         kept = []
-        whole = table in RELATIONS
+        whole, origin = table in RELATIONS, self.tables.origin(table)
         for pieces in [self.tables.pieces[table]] if whole else [[p] for p in self.tables.pieces[table]]:
             if pieces:
                 before = sum(len(batch) for piece in pieces for batch in piece.batches())
-                rows = self.tables.scan(table) if whole else pa.Table.from_batches(pieces[0].batches())
+                rows = self.tables.scan(table) if whole else pieces[0].scan()
                 self.connection.register("staged", rows)
-                piece, after = self._write(f"FROM staged WHERE {condition}", pieces[0].origin)
+                piece, after = self._write(f"FROM staged WHERE {condition}", origin)
                 self.tables.dropped[table][reason] += before - after
                 kept += [piece] if after or whole else []
         self.tables.pieces[table] = kept
@@ -178,10 +185,18 @@ class Cutter:
                 self._keep(table, f'"{kind}" IN (FROM kept_{kind})', reason)
 
     def _merge_ordered_contents(self) -> None:
-        self.connection.register("ordered", self.tables.scan(ORDERED_CONTENTS))
-        self.connection.register("given", self.tables.scan("bundle_item", ["bundle"]))
-        query = "SELECT DISTINCT * FROM ordered ANTI JOIN given USING (bundle)"
-        self.tables.pieces["bundle_item"].append(self._write(query, self.tables.origin(ORDERED_CONTENTS))[0])
+        tables = self.tables
+        self.connection.register("lines", tables.scan(ORDERED_CONTENTS))
+        self.connection.register("given", tables.scan("bundle_item", ["bundle"]))
+        self.connection.execute("CREATE TABLE ordered AS SELECT DISTINCT * FROM lines")
+        overruled = self.connection.execute("DELETE FROM ordered WHERE bundle IN (FROM given)").fetchall()[0][0]
+        piece, rows = self._write("FROM ordered", tables.origin(ORDERED_CONTENTS))
+        if tables.pieces["bundle_item"] and rows and not overruled and not self.options.allow_unmatched:
+            raise InputError(
+                f"{tables.origin('bundle_item')} and {piece.origin} share no bundle ID. Export both with the same "
+                "IDs, or pass --allow-unmatched if that is right."
+            )
+        tables.pieces["bundle_item"].append(piece)
 
     def _sample_users(self, size: float) -> None:
         self.connection.register("pairs", self.tables.scan("user_bundle", ["user"]))

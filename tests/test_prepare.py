@@ -112,6 +112,22 @@ def test_echo_withholds_just_what_only_a_held_out_bundle_explains(tmp_path, part
     assert not edges(prepared(tmp_path, tables, keep_echo=True), "user_item", [WITHHELD])
 
 
+def test_echo_that_is_logged_just_before_its_purchase_is_withheld_too(tmp_path):
+    tables = random_tables(6, users=60, bundles=50, items=150, dated=True)
+    echoes = [
+        (user, bundle, item, moment)
+        for user, bundle, moment in tables["user_bundle"][1:]
+        for b, item in tables["bundle_item"]
+        if b == bundle
+    ]
+    tables["user_item"][1:] = [[user, item, moment - 60] for user, _, item, moment in echoes]
+    dataset = prepared(tmp_path, tables, split="last")
+    training = edges(dataset, "user_bundle", [TRAIN])
+    assert set(edges(dataset, "user_item", [TRAIN])) == {
+        (u, item) for u, bundle, item, _ in echoes if (u, bundle) in training
+    }
+
+
 def test_where_since_and_sampling_cut_rows_and_count_them(tmp_path):
     tables = random_tables(7, users=100, dated=True)
     header, *rows = tables["user_bundle"]

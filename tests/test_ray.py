@@ -126,6 +126,15 @@ def test_a_job_that_could_not_work_is_refused(head, shop, arguments, cause):
     assert cause in head.run("--working-dir", ".", "--", "jobs/train.py", shop.location, *arguments, succeeds=False)
 
 
+def test_a_mistake_that_one_worker_meets_stops_them_all(head, shop_source, tmp_path):
+    dataset = api.prepare(shop_source, tmp_path / "dataset", api.PrepareOptions(partitions=2))
+    (dataset.folder / "edges" / "user_bundle" / "part-00001.parquet").remove()
+    output = head.run(
+        "--", "jobs/train.py", dataset.location, tmp_path / "run", "workers=2", "max_failures=0", succeeds=False
+    )
+    assert re.search(r"^hclbr: .*part-00001.parquet is missing", output, re.MULTILINE)
+
+
 def test_prepare_and_recommend_as_ray_tasks_match_local_ones(head, shop_source, shop, shop_run, tmp_path):
     head.run("--", "jobs/prepare.py", shop_source, tmp_path / "dataset", "--partitions", 3)
     assert all_edges(Dataset.open(tmp_path / "dataset")) == all_edges(shop)

@@ -60,6 +60,8 @@ SAME = {
     "title.csv": b"Title,\nExported in May, by sales,\n\n" + CLEAN,
     "sep_line.csv": b"sep=;\n" + text([HEADER, *ROWS], ";"),
     "no_header.csv": text(ROWS),
+    "no_header_words.csv": dated("%d %b %Y %H:%M:%S").partition(b"\n")[2],
+    "prose.csv": text([[*HEADER, "note"], *([*row, "Soft\nred, blue, green, grey\nnew"] for row in ROWS)]),
     "joined_files.csv": CLEAN + CLEAN,
     "more_columns.csv": text([["note", *HEADER[::-1]], *(['a,"b"\nc', *row[::-1]] for row in ROWS)]),
     "bad_bytes_in_unused_column.csv": text([[*HEADER, "note"], *([*r, "?"] for r in ROWS)]).replace(b"?", b"\xe9"),
@@ -95,6 +97,9 @@ REFUSED = {
     "bad_date.csv": (CLEAN.replace(b"\n", b"\n \nu1,b1,soon\n", 1), "line 3: 'soon' is not a date"),
     "either_order.csv": (text([HEADER, *([u, b, "01/02/2024"] for u, b, _ in ROWS)]), "line 2: '01/02/2024' may have"),
     "both_orders.csv": (text([HEADER, ["u1", "b1", "13/02/2024"], ["u1", "b2", "02/13/2024"]]), "has the month first"),
+    "year_either_end.csv": (dated("%y-%m-%d"), "year first or last"),
+    "numbered_columns.csv": (text([[0, 1, 2], *ROWS]), "--no-header"),
+    "emptied.csv": (b",,\n,,\n", "is empty"),
     "other_names.csv": (text([["who", "what", "when"], *ROWS]), "--column user_id=NAME"),
     "names_or_pair.csv": (b"alice,red\nbob,blue\n", "--no-header"),
     "twice.csv": (text([["user_id", "bundle_id", "User ID"], *ROWS]), "two columns"),
@@ -148,14 +153,21 @@ def test_a_bad_or_ambiguous_file_is_refused_by_name(name, tmp_path):
     assert not (tmp_path / "dataset").exists()
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("other_names.csv", {"column": {"user_id": "who", "user_bundle.bundle_id": "what", "timestamp": "when"}}),
-    ],
-)
-def test_options_name_other_columns(name, options, clean, tmp_path):
-    assert prepare_with(tmp_path, name, REFUSED[name][0], **options).fingerprint == clean.fingerprint
+def test_options_name_other_columns_and_spellings(clean, tmp_path):
+    names = {"user_id": "who", "user_bundle.bundle_id": "what", "timestamp": "when"}
+    assert prepare_with(tmp_path, "a.csv", REFUSED["other_names.csv"][0], column=names).fingerprint == clean.fingerprint
+    assert (
+        prepare_with(tmp_path, "a.csv", dated("%y-%m-%d %H:%M:%S"), date_order="ymd").fingerprint == clean.fingerprint
+    )
+    with pytest.raises(InputError, match="user_id=acount"):
+        prepare_with(tmp_path, "a.csv", CLEAN, column={"user_id": "acount"})
+
+
+def test_swapped_columns_are_noticed_among_dense_integer_ids(tmp_path):
+    swapped = [["user_id", "bundle_id"], *([user % 10, user] for user in range(300))]
+    source = write_source(tmp_path, user_bundle=swapped, bundle_item=[["bundle_id", "item_id"], *enumerate(range(10))])
+    with pytest.raises(InputError, match="columns swapped"):
+        api.prepare(source, tmp_path / "dataset")
 
 
 @pytest.mark.parametrize(("order", "test_from"), [("dmy", "2024-01-09"), ("mdy", "2024-09-01")])
@@ -249,6 +261,7 @@ def test_order_lines_need_no_reshaping(tmp_path):
         (f"u{user}", f"b{bundle}") for user in range(9) for bundle in range(4)
     }
     assert edges(dataset, "user_item") == {("u0", "i9"): Split.TRAIN, ("u1", "i9"): Split.TRAIN}
+    assert dataset.manifest["summary"]["repeat_share"] == 0
     assert dataset.manifest["summary"]["dropped"]["orders"] == {"return": 2, "no user_id": 1}
     assert {item for bundle, item in edges(dataset, "bundle_item") if bundle == "b0"} == {"i0x", "i0y"}
 

@@ -99,10 +99,13 @@ def test_new_users_are_ranked_from_what_is_known_of_them(recommender):
 def test_a_bundle_added_after_training_can_be_recommended(recommender):
     taste = main_taste(recommender.recommend("u3"))
     items, others = ([f"i{own % TASTES + TASTES * rank}" for rank in range(8)] for own in (taste, taste + 2))
-    recommender.add_bundles({"for u3": items, "other": others}, {"for u3": {"price": 9.5}})
+    recommender.add_bundles(
+        {"for u3": items, "other": others}, {"for u3": {"price": "9.5", "available_from": "2024-05-01"}}
+    )
     assert recommender.recommend("u3", allow=["for u3", "other"])["bundle_id"].to_pylist() == ["for u3", "other"]
     assert "for u3" in recommender.recommend("u3", 100)["bundle_id"].to_pylist()
     assert recommender.recommend("u3", allow=["for u3", "other"], budget=10)["bundle_id"].to_pylist() == ["for u3"]
+    assert recommender.recommend("u3", allow=["for u3", "other"], at="2024-04-01")["bundle_id"].to_pylist() == ["other"]
     with pytest.raises(InputError, match="exists already"):
         recommender.add_bundles({"b1": items})
 

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -93,6 +94,27 @@ def test_a_longer_limit_and_a_damaged_checkpoint_both_end_as_an_unbroken_run(sho
     assert api.train(shop.location, run, **settings)["steps"] == 40
     assert "Resuming from step 20" in capsys.readouterr().err
     np.testing.assert_array_equal(served_tables(run), served_tables(tmp_path / "unbroken"))
+
+
+def test_damaged_best_tables_do_not_cost_the_checkpoints(shop, tmp_path, capsys):
+    api.train(shop.location, run := tmp_path / "run", **QUICK)
+    for file in run.glob("checkpoints/best-*/user.values*"):
+        file.write_bytes(b"")
+    assert api.train(shop.location, run, **QUICK | {"max_steps": 50})["best_step"] == 50
+    assert "Resuming from step 40" in capsys.readouterr().err
+
+
+def test_new_attributes_are_other_data(shop_source, shop_run, tmp_path):
+    prices = (
+        write_source(tmp_path, bundles=[["bundle_id", "price"], *([f"b{n}", 1] for n in range(400))]) / "bundles.csv"
+    )
+    for table, outcome in (
+        ({}, nullcontext()),
+        ({"bundles": str(prices)}, pytest.raises(InputError, match="other data")),
+    ):
+        dataset = api.prepare(shop_source, tmp_path / "dataset", api.PrepareOptions(table=table))
+        with outcome:
+            api.train(dataset.location, shop_run, **QUICK | {"max_steps": 150, "rerank": True})
 
 
 def test_other_data_settings_or_folders_are_refused(shop, tmp_path):

@@ -40,20 +40,23 @@ class Condition:
 
         available = {squeeze(name): plain(batch[name]) for name in batch.schema.names}
         available |= {f"{kind}id": values[kind] for kind in KINDS if kind in values}
-        if "timestamp" in values and "timestamp" in map(squeeze, self.columns):
-            available["timestamp"] = self._moments(values).cast(pa.timestamp("us"))
-        if not all(squeeze(name) in available for name in self.columns):
+        named = set(map(squeeze, self.columns))
+        if "timestamp" in values:
+            own_name = batch.schema.names[self._file.columns.find(batch.schema.names)["timestamp"]]
+            for name in named & {"timestamp", squeeze(own_name)}:
+                available[name] = self._moments(values).cast(pa.timestamp("us"))
+        if not named <= available.keys():
             return None
-        used = {name: pc.if_else(kept, available[squeeze(name)], None) for name in self.columns}
-        try:
+        text = {name: pc.if_else(kept, available[squeeze(name)], None) for name in self.columns}
+        numbers = {name: _as_numbers(column) for name, column in text.items()}
+        # Text files have no types. Columns of numbers are numbers, and IDs text, unless the condition needs otherwise.
+        usual = {name: (text if squeeze(name).endswith("id") else numbers)[name] for name in text}
+        for columns in (usual, text, numbers):
             try:
-                return self._evaluate(used, kept)
-            except (duckdb.BinderException, duckdb.ConversionException):
-                # Text files have no types, and the condition treats some column as a number.
-                return self._evaluate({name: _as_numbers(column) for name, column in used.items()}, kept)
-        except duckdb.Error as error:
-            cause = str(error).splitlines()[0]
-            raise InputError(f"--where fails on {self._file.location} ({cause}). Check it.") from error
+                return self._evaluate(columns, kept)
+            except duckdb.Error as error:
+                cause = str(error).splitlines()[0]
+        raise InputError(f"--where fails on {self._file.location} ({cause}). Check it.")
 
     def _evaluate(self, columns: dict[str, pa.Array], kept: pa.Array) -> pa.Array:
         # The extra column gives the table its length when the condition names none.

@@ -191,7 +191,9 @@ class SourceFile:
         positions = [position for position, name in enumerate(layout.names) if name in chosen]
         # An unclosed quote swallows the rows after it, even from a column that is not used.
         separator = re.escape(layout.separator)
-        swallowed_row = rf"\n([^\n{separator}]*{separator}){{{max(len(layout.names) - 1, 1)}}}"
+        # Prose has a space after its commas, and a row has none.
+        cell = rf"([^\n {separator}][^\n{separator}]*)?"
+        swallowed_row = rf"\n{cell}({separator}{cell}){{{max(len(layout.names) - 1, 1)}}}\r?\n"
         for batch in self._fields(layout, newlines_in_values=True):
             for column in batch.columns:
                 if holds(column, b"\n"):

@@ -12,7 +12,7 @@ from data_prep.reading.columns import Columns
 
 SEPARATORS = ",\t;| "
 ROWS_SEARCHED = 200
-_LOOKS_LIKE_TIME = re.compile(r"\d{9,}|\d+[-/.]\d+[-/.]\d+")
+_LOOKS_LIKE_TIME = re.compile(r"\d{8,}|\d{5}\.\d|\d+[-/.]\w+[-/.]\d+|.*[A-Za-z]{3}.* \d{4}")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def find_layout(head: str, columns: Columns, no_header: bool, file: object) -> L
     if "\0" in head[:1000]:
         raise InputError(f"{file} is not text in the expected encoding. Save it as UTF-8, or pass --encoding.")
     readings = {separator: _rows(head, separator) for separator in separators}
-    if not any(readings.values()):
+    if not all(readings.values()):
         raise InputError(f"{file} is empty. Export it again, or remove it.")
     headers = [
         (-len(columns.find(row)), _fits(row, rows[at + 1 :]), line, -len(row), separator, at)
@@ -53,9 +53,11 @@ def find_layout(head: str, columns: Columns, no_header: bool, file: object) -> L
     line, first = rows[0]
     later = [row for _, row in rows[1:]]
     wanted = len(columns.required)
-    if len(first) >= wanted and (no_header or _is_data(first[:wanted], later)):
+    if len(first) >= wanted and (no_header or _is_data(first, wanted, later)):
         names = list(columns.required) + [""] * (len(first) - wanted)
-        if "timestamp" in columns.optional and len(first) > wanted and _LOOKS_LIKE_TIME.match(first[wanted]):
+        thirds = [row[wanted] for row in (first, *later) if len(row) > wanted and row[wanted]]
+        dated = 2 * sum(bool(_LOOKS_LIKE_TIME.match(cell)) for cell in thirds) > len(thirds)
+        if "timestamp" in columns.optional and len(first) > wanted and dated:
             names[wanted] = "timestamp"
         return Layout(separator, names, line - 1)
     missing = columns.missing(first)[0]
@@ -88,11 +90,13 @@ def _is_title(row: list[str], wanted: int) -> bool:
     return len(filled) < wanted and any(character.isalpha() for character in filled[0])
 
 
-def _is_data(cells: list[str], later: list[list[str]]) -> bool:
-    """Whether the cells are numbers, or differ from a later row's in their digits alone."""
+def _is_data(first: list[str], wanted: int, later: list[list[str]]) -> bool:
+    """Whether the first row's IDs hold digits, and differ from a later row's in those alone."""
 
     def shape(row: list[str]) -> list[str]:
-        return [re.sub(r"\d+", "#", cell) for cell in row[: len(cells)]]
+        return [re.sub(r"\d+", "#", cell) for cell in row[:wanted]]
 
-    own = shape(cells)
-    return all("#" in cell for cell in own) and (set(own) == {"#"} or own in map(shape, later))
+    # pandas names unnamed columns 0, 1, 2.
+    if len(first) > 2 and first == list(map(str, range(len(first)))):
+        return False
+    return all("#" in cell for cell in shape(first)) and (not later or shape(first) in map(shape, later))

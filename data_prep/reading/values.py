@@ -115,7 +115,7 @@ class DateEvidence:
                 f"{self.only_day_first} has the day first, but {self.only_month_first} has the month first. "
                 "Write the dates as 2024-02-01."
             )
-        if against := {"dmy": self.only_month_first, "mdy": self.only_day_first}.get(order or ""):
+        if against := {"dmy": self.only_month_first, "mdy": self.only_day_first, "ymd": self.either}.get(order or ""):
             raise InputError(f"{against} does not fit --date-order {order}. Check the option.")
         if self.either and not (order or self.only_day_first or self.only_month_first):
             raise InputError(f"{self.either} may have the day or the month first. Pass --date-order dmy or mdy.")
@@ -174,6 +174,12 @@ def as_moments(
         except pa.ArrowInvalid:
             continue
 
+    if file.options.date_order == "ymd":
+        text = pc.replace_substring_regex(text, r"^(\d\d[-/.]\d\d?[-/.]\d\d?\b)", r"20\1")
+    elif not file.options.date_order:
+        # With dashes, the year comes first about as often as last.
+        short = pc.match_substring_regex(text, r"^\d\d-\d\d-\d\d\b")
+        file.refuse(short, text, "may have the year first or last. Pass --date-order ymd, dmy or mdy.")
     day_first, month_first = _from_text(text, connection)
     not_month_first = pc.equal(month_first, _IMPOSSIBLE).fill_null(False)
     month_first = pc.if_else(not_month_first, None, month_first)

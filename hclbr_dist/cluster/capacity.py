@@ -1,5 +1,6 @@
 """What a cluster can ever offer, counting nodes that have yet to scale up."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -61,8 +62,7 @@ def place_on(nodes: Sequence[NodeType], config: Config) -> Placement:
     usable = [(node, slots) for node in nodes if (slots := node.slots(device, threads))]
     # A node that has not started may not say how much memory it has.
     host_bytes = max(
-        (node.resources.get("memory", float("inf")) + node.resources.get("object_store_memory", 0))
-        / min(slots, workers)
+        (node.resources.get("memory", math.inf) + node.resources.get("object_store_memory", 0)) / min(slots, workers)
         for node, slots in usable
     )
-    return Placement(workers, device, threads, host_bytes, None)
+    return Placement(workers, device, threads, host_bytes, math.inf if device == "cuda" else None)

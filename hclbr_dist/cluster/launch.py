@@ -1,5 +1,6 @@
 """`train`: in the calling process for one worker, and under Ray Train for more."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -13,6 +14,7 @@ from hclbr_dist.cluster.connection import connected, lasting, on_a_cluster
 from hclbr_dist.config import Config
 from hclbr_dist.store.run import RECORD, Run
 from hclbr_dist.training.job import InProcess, Placement, place_on_this_machine, run_job
+from hclbr_dist.training.sizing import check_fits, edge_counts
 
 T = TypeVar("T")
 
@@ -25,9 +27,15 @@ def require_shared(files: list[Location], team: Any) -> None:
 
 
 def _train(dataset: Dataset, run: Run, team: Any) -> dict[str, Any]:
+    import torch
+
     from hclbr_dist.training.pipeline import run_worker
 
     require_shared([dataset.location / MANIFEST, run.location / RECORD], team)
+    if team.device.type == "cuda":
+        # Ray does not say how large a GPU is, so this is the first chance to know.
+        smallest = min(team.gather(torch.cuda.get_device_properties(team.device).total_memory))
+        check_fits(dataset.counts, edge_counts(dataset), run.config, team.size, math.inf, smallest)
     return run_worker(dataset, run, team)
 
 

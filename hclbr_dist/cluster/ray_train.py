@@ -1,6 +1,7 @@
 """A function on every worker of a Ray Train job."""
 
 import tempfile
+import time
 import uuid
 from collections.abc import Callable
 from datetime import timedelta
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import ray.train
 import torch
 import torch.distributed as dist
+from ray.experimental import internal_kv
 from ray.train.backend import Backend
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
@@ -38,12 +40,36 @@ class _PrivateTrainer(TorchTrainer):
         return [c for c in super()._create_default_callbacks() if type(c).__name__ != "PlacementGroupCleanerCallback"]
 
 
+class _Mistakes:
+    """The errors that a job's workers have met, kept in Ray's own store so that they outlive a restart."""
+
+    def __init__(self) -> None:
+        self._prefix = f"hclbr-{uuid.uuid4().hex}-"
+
+    def first(self) -> Exception | None:
+        keys = internal_kv._internal_kv_list(self._prefix)
+        kind, _, message = (internal_kv._internal_kv_get(min(keys)) if keys else b"").decode().partition(" ")
+        return {"InputError": InputError, "Diverged": Diverged}[kind](message) if keys else None
+
+    def is_shared(self, error: Exception, rank: int, workers: int) -> bool:
+        """Report an error, and wait a little to see whether every worker has one."""
+        kind = "Diverged" if isinstance(error, Diverged) else "InputError"
+        internal_kv._internal_kv_put(f"{self._prefix}{rank}", f"{kind} {error}")
+        for _ in range(50):
+            if len(internal_kv._internal_kv_list(self._prefix)) == workers:
+                return True
+            time.sleep(0.1)
+        return False
+
+
 def run_on_workers(work: Callable[[Team], T], config: Config, private: bool) -> T:
     """Call `work` on each of the settled config's workers, and return the leader's result."""
     gpu, threads = config.device == "cuda", config.threads or 1
-    backend = "nccl" if gpu else "gloo"
+    backend, mistakes = "nccl" if gpu else "gloo", _Mistakes()
 
     def in_worker() -> T | Exception:
+        if reported := mistakes.first():
+            return reported
         torch.set_num_threads(threads)
         if private:
             # A restarted group must not read the last one's file.
@@ -55,8 +81,11 @@ def run_on_workers(work: Callable[[Team], T], config: Config, private: bool) -> 
         try:
             return work(Team.joined(get_device()))
         except (InputError, Diverged) as error:
-            # Returned and not raised, or Ray Train would retry what can only fail again.
-            return error
+            # Returned, or Ray Train would retry what can only fail again. But if other workers are
+            # still waiting for this one, only a failure frees them; the restarted group then returns it.
+            if mistakes.is_shared(error, dist.get_rank(), dist.get_world_size()):
+                return error
+            raise
 
     with tempfile.TemporaryDirectory(prefix="hclbr-") as scratch:
         trainer = (_PrivateTrainer if private else TorchTrainer)(
@@ -76,6 +105,9 @@ def run_on_workers(work: Callable[[Team], T], config: Config, private: bool) -> 
         )
         try:
             result = trainer.fit().return_value
+        except ray.train.TrainingFailedError:
+            if (result := mistakes.first()) is None:
+                raise
         except SystemExit as stop:
             # Ray Train answers Ctrl-C by exiting as if all were well.
             raise KeyboardInterrupt from stop

@@ -16,7 +16,7 @@ from hclbr_dist.cluster.capacity import node_types, place_on
 from hclbr_dist.cluster.connection import connected, lasting
 from hclbr_dist.config import Config
 from hclbr_dist.ranking.metrics import DECIDING
-from hclbr_dist.store.lock import locked
+from hclbr_dist.store.lock import LOCK, locked
 from hclbr_dist.training.job import InProcess, run_job
 
 _CONTRAST = [0.01, 0.04, 0.1, 0.5, 1.0]
@@ -52,6 +52,8 @@ def draw_points(grid: dict[str, Any], trials: int, seed: int) -> list[dict[str, 
 def _trial(dataset: Dataset, folder: Location, settings: list[dict[str, Any]], params: dict[str, int]) -> None:
     from ray import tune
 
+    if not (folder / LOCK).exists() or not dataset.folder.exists():
+        raise InputError(f"Not every node can see {folder} and {dataset.location}. Put them on shared storage.")
     best, count = -1.0, itertools.count(1)
 
     def report(row: dict[str, float]) -> None:
@@ -118,7 +120,8 @@ def sweep(
             }
             for result in results
         ]
-        rows.sort(key=lambda row: row[DECIDING], reverse=True)
+        # A pruned trial's figure leaves out users with no history, so it does not compare with a finished one's.
+        rows.sort(key=lambda row: (row["finished"], row[DECIDING]), reverse=True)
         (folder / TRIALS).write_json(rows)
         with (folder / BEST).replace() as stream:
             stream.write(yaml.safe_dump(settings | rows[0]["settings"]).encode())

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from data_prep.dataset import KINDS, Dataset, attribute_file, id_file
 from data_prep.errors import InputError, suggestion
 from data_prep.idmap import UNKNOWN, IdMap
+from data_prep.reading.values import parse_moment
 from data_prep.storage import Location
 from hclbr_dist.config import Config
 from hclbr_dist.ranking.attributes import Grouping
@@ -93,10 +94,22 @@ class Catalogue:
         for one, number in zip(ids, self.numbers("bundle", ids), strict=True):
             if number != UNKNOWN or len(set(ids)) < len(ids):
                 raise InputError(f"Bundle {one!r} exists already. Give the new one another ID.")
+        attributes = [{name: self._typed(name, value) for name, value in given.items()} for given in attributes]
         if not all(re.fullmatch(r"0|-?[1-9]\d{0,17}", one) for one in ids):
             self.integer_ids = [kind for kind in self.integer_ids if kind != "bundle"]
         self._added |= dict(zip(ids, attributes, strict=True))
         self._read.clear()
+
+    def _typed(self, name: str, value: Any) -> Any:
+        """An added bundle's attribute, in the type that the others have."""
+        if (column := self.column("bundle", name)) is None:
+            raise InputError(f"The model's bundles have no {name}, so a new one cannot. Leave it out.")
+        if pa.types.is_timestamp(column.type) and value is not None:
+            return parse_moment(str(value), name)
+        try:
+            return pa.scalar(value).cast(column.type).as_py()
+        except pa.ArrowException as error:
+            raise InputError(f"{name}={value!r} is not like the other bundles'. Give a {column.type}.") from error
 
     def column(self, kind: str, name: str) -> pa.Array | None:
         """An attribute of every bundle or item, by number, if the data had it."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from data_prep.hashing import uniform
+from data_prep.hashing import salt_for, uniform
 from hclbr_dist.ops.topk import Ranked, unranked
 from hclbr_dist.ranking import metrics
 from hclbr_dist.ranking.calibration import fit_calibration
@@ -37,7 +37,7 @@ class _Trial:
     def __init__(self, state: State, validation: HeldOut, team: Team) -> None:
         self.shelf, self.team = Shelf(state), team
         self.audience, self.truth = searched_once(self.shelf, validation.audience(state)), validation.bundles
-        self.fitted = uniform(validation.users, 7) * validation.scored < MOST_USERS_FITTED
+        self.fitted = uniform(validation.users, salt_for("fitting")) * validation.scored < MOST_USERS_FITTED
         self.ranked: dict[str, Ranked] = {}
         self.scores: dict[str, dict[str, float]] = {}
 
@@ -62,7 +62,7 @@ class _Trial:
         folds = [np.flatnonzero(warm & (self.audience.numbers % FOLDS == fold)) for fold in range(FOLDS)]
         signals = candidates_for(self.shelf, self.audience.take(np.arange(0)), POOL).signals
         # Some users' demographics are hidden, so that it also learns to rank for new users who give none.
-        hide = uniform(self.audience.numbers, 8) < UNDESCRIBED_SHARE
+        hide = uniform(self.audience.numbers, salt_for("hiding demographics")) < UNDESCRIBED_SHARE
         taught = replace(self.audience, cliques=np.where(hide, self.shelf.state.no_clique, self.audience.cliques))
         examples = []
         for fold in folds:

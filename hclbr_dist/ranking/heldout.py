@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from data_prep.dataset import Dataset, Split, share
-from data_prep.hashing import uniform
+from data_prep.hashing import salt_for, uniform
 from data_prep.idmap import UNKNOWN
 from hclbr_dist.graph.shards import read_lists
 from hclbr_dist.ops.lists import Lists
@@ -54,7 +54,9 @@ class HeldOut:
             spoiled = spoiled.union(pairs_known_to(run, dataset, users))
             bundles = bundles.without(spoiled)
         population = sum(team.gather(int(np.count_nonzero(bundles.lengths))))
-        rows = np.flatnonzero((bundles.lengths > 0) & (uniform(users, split) * population < most))
+        rows = np.flatnonzero(
+            (bundles.lengths > 0) & (uniform(users, salt_for(f"scoring {split.name}")) * population < most)
+        )
         return cls(
             users[rows],
             bundles.take(rows).packed(),

@@ -112,6 +112,8 @@ class Recommender:
             if end is not None:
                 # A date with no time of day includes that day.
                 allowed &= ~(moment > end + (end % DAY == 0) * (DAY - 1))
+        if options.beta:
+            self.needed("profit", "--beta")
         if options.budget is not None:
             allowed &= self.needed("price", "--budget") <= options.budget
         if not allowed.any():
@@ -160,7 +162,7 @@ class Recommender:
         return pa.concat_tables(tables)
 
     def _table(self, audience: Audience, user_ids: pa.Array, shelf: Shelf, options: RecommendOptions) -> pa.Table:
-        kind, depth = options.products, max(options.k, POOL) if options.has_strategy else options.k
+        kind, depth = options.products, max(5 * options.k, POOL) if options.has_strategy else options.k
         scorer = self.scorer if kind == "bundle" else self.scorer.only("cecf")
         hidden = audience.hidden if kind == "bundle" else audience.items
         audience = replace(audience, hidden=hidden._replace(ends=hidden.starts) if options.allow_repeats else hidden)

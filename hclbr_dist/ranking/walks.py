@@ -41,12 +41,12 @@ def _hop(
     """Add each row's weights to everything in its list, in the columns of `sums` from `first` on."""
     budget, width = HOP_BUDGET, weights.shape[1]
     for at in range(len(rows)):
-        start = lists.starts[rows[at]]
-        # A long list gets a few times its fair share of what is left.
-        length = lists.ends[rows[at]] - start
+        end = lists.ends[rows[at]]
+        # A long list gets a few times its fair share of what is left: its end, where added bundles are.
+        length = end - lists.starts[rows[at]]
         read = min(length, budget, max(1, 3 * budget // (len(rows) - at)))
         budget -= read
-        for edge in range(start, start + read):
+        for edge in range(end - read, end):
             place, grown = _slot(places, keys, count, lists.values[np.uint64(edge)])
             if grown > count:
                 for column in range(sums.shape[1]):

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from data_prep.errors import InputError
 from data_prep.storage import Location
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.sharding.team import Team
@@ -19,7 +20,7 @@ INDEX = "index.json"
 CHUNK_BYTES = 32 << 20
 
 
-class Damaged(Exception):
+class Damaged(InputError):
     """A stored file is missing, or is not what was written."""
 
 
@@ -127,7 +128,7 @@ class Arrays:
             self._arrays: dict[str, list[dict[str, Any]]] = index["arrays"]
             self.facts: dict[str, Any] = index["facts"]
         except (FileNotFoundError, ValueError, KeyError) as error:
-            raise Damaged(f"{folder / INDEX} is missing or damaged") from error
+            raise Damaged(f"{folder / INDEX} is missing or damaged. Copy it again.") from error
         self._mapped: dict[str, np.ndarray] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -142,7 +143,7 @@ class Arrays:
                 # Copy-on-write, because Numba and torch want arrays that could be written.
                 self._mapped[part["file"]] = np.asarray(np.load(file.path, mmap_mode="c", allow_pickle=False))
             except (FileNotFoundError, ValueError, EOFError) as error:
-                raise Damaged(f"{self.folder / part['file']} is missing or damaged") from error
+                raise Damaged(f"{self.folder / part['file']} is missing or damaged. Copy it again.") from error
         return self._mapped[part["file"]]
 
     def map_all(self) -> None:
@@ -183,6 +184,6 @@ class Arrays:
                         yield wanted, piece[wanted.start - at : wanted.stop - at]
                     at += len(piece)
             except (FileNotFoundError, ValueError, SyntaxError, TokenError) as error:
-                raise Damaged(f"{file} is missing or damaged") from error
+                raise Damaged(f"{file} is missing or damaged. Copy it again.") from error
             if checksum != part["crc32"] or at != first:
-                raise Damaged(f"{file} does not match its checksum")
+                raise Damaged(f"{file} does not match its checksum. Copy it again.")

@@ -1,6 +1,7 @@
 """Checkpoints: the tables, their optimiser and the loop's state, which open at any worker count."""
 
 import uuid
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -92,24 +93,32 @@ class Checkpoints:
                 entry.remove()
         self._team.gather(None)
 
+    def _problem(self, name: str, tables: Tables, with_optimiser: bool) -> str:
+        """Load a folder, and say what any worker found wrong with it."""
+        problem = ""
+        try:
+            read_tables(self.folder / name, tables, with_optimiser)
+        except (Damaged, KeyError) as error:
+            problem = str(error)
+        if (problem := max(self._team.gather(problem))) and self._team.leads:
+            say(f"{name} is skipped: {problem}")
+        return problem
+
     def restore(self, tables: Tables) -> LoopState | None:
         """Load the newest checkpoint that is whole on every worker."""
-        entries = self.folder.children() if self._team.leads else []
-        names = self._team.agree([e.name for e in entries if e.name.startswith("step-") and (e / INDEX).exists()])
-        for name in reversed(names):
-            state, problem = LoopState(), ""
-            try:
-                state = LoopState(**Arrays(self.folder / name).facts)
-                if state.best:
-                    read_tables(self.folder / state.best, tables)
-                read_tables(self.folder / name, tables, with_optimiser=True)
-            except (Damaged, TypeError, KeyError) as error:
-                problem = str(error)
-            if not (problem := max(self._team.gather(problem))):
-                self._kept = {name: state.best}
+        states = {}
+        for entry in self.folder.children() if self._team.leads else ():
+            if entry.name.startswith("step-") and (entry / INDEX).exists():
+                with suppress(Damaged, TypeError):
+                    states[entry.name] = LoopState(**Arrays(entry).facts)
+        states = self._team.agree(states)
+        self._kept = {name: state.best for name, state in states.items()}
+        for name, state in reversed(states.items()):
+            if state.best and self._problem(state.best, tables, with_optimiser=False):
+                state.best, state.best_score = None, -1.0
+            if not self._problem(name, tables, with_optimiser=True):
                 return state
-            if self._team.leads:
-                say(f"Checkpoint {name} is skipped: {problem}.")
-        if names:
+            del self._kept[name]
+        if states:
             raise InputError(f"No checkpoint in {self.folder} is whole. Remove that folder to train from the start.")
         return None

@@ -1,5 +1,6 @@
 """One job at a time in a RUN. A killed job's lock goes away by itself."""
 
+import _thread
 import fcntl
 import os
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from data_prep.errors import InputError
+from data_prep.progress import say
 from data_prep.storage import Location
 
 LOCK = ".lock"
@@ -50,6 +52,10 @@ def _leased(folder: Location) -> Iterator[None]:
     def keep_renewing() -> None:
         while not done.wait(HEARTBEAT_SECONDS):
             with suppress(OSError):
+                if not (read() or holder).startswith(holder):
+                    say(f"Another job took over {folder} while this one was cut off, so this one stops.")
+                    _thread.interrupt_main()
+                    return
                 renew()
 
     # Watching for a change, and not comparing times, needs no agreement between clocks.
@@ -69,4 +75,5 @@ def _leased(folder: Location) -> Iterator[None]:
     finally:
         done.set()
         heartbeat.join()
-        lease.remove()
+        if read().startswith(holder):
+            lease.remove()

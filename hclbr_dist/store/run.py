@@ -1,5 +1,6 @@
 """A RUN's folder and its record, run.json (docs/formats.md)."""
 
+import re
 import uuid
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +45,8 @@ class Run:
         if not (location / RECORD).is_file():
             raise InputError(f"{location} exists and is not a run. Choose a new folder.")
         run = cls.open(location)
-        if run.fingerprint != dataset.fingerprint:
+        same_attributes = run.record["dataset"]["attribute_fingerprint"] == dataset.manifest["attribute_fingerprint"]
+        if run.fingerprint != dataset.fingerprint or not same_attributes:
             raise InputError(
                 f"{location} was trained on other data than {dataset.location}. Choose a new folder; "
                 "init_from=RUN starts it from this one."
@@ -68,11 +70,8 @@ class Run:
             "id": uuid.uuid4().hex[:12],
             "asked": asked.values(),
         }
-        source = {
-            "location": str(dataset.location),
-            "fingerprint": dataset.fingerprint,
-            "counts": dataset.counts,
-        }
+        source = {name: dataset.manifest[name] for name in ("fingerprint", "attribute_fingerprint", "counts")}
+        source["location"] = str(dataset.location)
         record = (earlier.record if earlier else first) | {
             "dataset": source,
             "settings": settled.values(),
@@ -107,7 +106,7 @@ class Run:
         (self.location / METRICS).write_json(metrics)
         (self.location / RECORD).write_json(self.record | {"model": model.name, "finished_at": self.record["limits"]})
         for entry in self.location.children():
-            if entry.name.startswith("model-") and entry.name != model.name:
+            if re.fullmatch("model-[0-9a-f]{12}", entry.name) and entry.name != model.name:
                 entry.remove()
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import psutil
 
-from data_prep.dataset import RELATIONS, Dataset
+from data_prep.dataset import Dataset
 from data_prep.errors import Diverged, InputError
 from data_prep.progress import say
 from data_prep.storage import Location, PathLike
@@ -16,7 +16,7 @@ from hclbr_dist.config import Config
 from hclbr_dist.store.lock import locked
 from hclbr_dist.store.run import Run
 from hclbr_dist.training.defaults import settle
-from hclbr_dist.training.sizing import check_fits
+from hclbr_dist.training.sizing import check_fits, edge_counts
 
 
 class Placement(NamedTuple):
@@ -24,7 +24,7 @@ class Placement(NamedTuple):
     device: str
     threads: int
     host_bytes: float
-    # A GPU's memory, where it is known.
+    # A GPU's memory: infinite until it is known, and None on a CPU.
     device_bytes: float | None
 
     def applied_to(self, config: Config) -> Config:
@@ -91,8 +91,9 @@ def run_job(dataset: Dataset, where: PathLike, asked: Config, launcher: Launcher
     config = _continuing(asked, Run.earlier(location, dataset, asked))
     placement = launcher.place(config)
     config = placement.applied_to(settle(config, dataset, placement.workers))
-    edges = {relation: dataset.edge_count(relation) for relation in RELATIONS}
-    check_fits(dataset.counts, edges, config, placement.workers, placement.host_bytes, placement.device_bytes)
+    check_fits(
+        dataset.counts, edge_counts(dataset), config, placement.workers, placement.host_bytes, placement.device_bytes
+    )
     with locked(location):
         earlier = Run.earlier(location, dataset, asked)
         if earlier and earlier.is_finished_at(asked):

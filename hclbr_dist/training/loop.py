@@ -88,7 +88,7 @@ class Loop:
         if state.step != saved_step:
             self._save(state)
         # After the checkpoint, so that a run that is later extended goes on as an unbroken one would.
-        if state.step % every:
+        if state.step % every or state.best is None:
             state.history.append(self._position(state) | self._judge(state))
             listener(state.history[-1])
 

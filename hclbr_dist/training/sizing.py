@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from data_prep.dataset import RELATIONS, Dataset
 from data_prep.errors import InputError
 from hclbr_dist.config import Config
 
 # Python, torch, DGL and the buffers of a step, slabs and the reranker's examples.
 FIXED_BYTES = 1_100_000_000
 MOST_WORKERS_SUGGESTED = 4096
+
+
+def edge_counts(dataset: Dataset) -> dict[str, int]:
+    return {relation: dataset.edge_count(relation) for relation in RELATIONS}
 
 
 def worker_bytes(counts: Mapping[str, int], edges: Mapping[str, int], config: Config, workers: int) -> dict[str, float]:

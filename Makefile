@@ -1,0 +1,23 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test benchmarks
+
+demo: .venv/installed
+	rm -rf demo
+	$(BIN)/hclbr demo --folder demo workers=2
+
+test: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+# make benchmarks DATA=<public datasets> PEER=<CrossCBR checkout> WORK=<scratch folder> [ONLY="epoch small"]
+benchmarks: .venv/installed
+	$(BIN)/python -m benchmarks --data "$(DATA)" --peer "$(PEER)" --work "$(WORK)" $(ONLY)
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
