@@ -48,18 +48,18 @@ def first_use(bench: Bench) -> Figures:
 
 
 def reference(bench: Bench) -> Figures:
-    """Ten million users, from synth through an epoch on two workers to 100,000 users' recommendations."""
+    """Ten million users: synth, prepare, an epoch on two workers, and the commands that read the run."""
     source = bench.work / "sources" / "reference"
     yield {"synth": hclbr("synth", source, *size_arguments("reference")).figures()}
     yield {"prepare": hclbr("prepare", source, bench.work / "datasets" / "reference").figures()}
-    _, metrics, measured = bench.train("reference", "workers=2", "epochs=1")
+    run, metrics, measured = bench.train("reference", "workers=2", "epochs=1")
     kept = ("steps", "seconds", "test", "baselines", "users", "choices")
     yield {"train": measured.figures()} | {key: metrics[key] for key in kept}
-    yield from serve_reference(bench)
+    yield from _after_training(bench, "reference", run)
 
 
 def serve_reference(bench: Bench) -> Figures:
-    """The commands that follow training, on the run that `reference` left."""
+    """Recommendations for 100,000 users, and the index beside exact search, on the run that `reference` left."""
     run = bench.work / "runs" / "reference-workers=2-epochs=1"
     users, excluded, out = bench.work / "users.txt", bench.work / "excluded.txt", bench.fresh("out")
     users.write_text("".join(f"u{number}\n" for number in range(0, 10**7, 100)))
@@ -83,8 +83,6 @@ def serve_reference(bench: Bench) -> Figures:
             "users_per_second": len(audience) / (time.perf_counter() - ready),
         }
     yield times | {"recall": float((found["exact"][:, :, None] == found["index"][:, None]).any(2).mean())}
-    del recommender, finder
-    yield from _after_training(bench, "reference", run)
 
 
-BENCHMARKS = (small, first_use, reference)
+BENCHMARKS = (small, first_use, reference, serve_reference)

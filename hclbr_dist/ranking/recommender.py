@@ -22,7 +22,7 @@ from hclbr_dist.ranking import explanations
 from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.ranking.catalogue import Id, as_text
 from hclbr_dist.ranking.scorer import Scorer
-from hclbr_dist.ranking.search import IndexSearch, is_worth_indexing
+from hclbr_dist.ranking.search import IndexSearch, uses_index
 from hclbr_dist.ranking.simple import POOL
 from hclbr_dist.ranking.state import Shelf, State
 from hclbr_dist.ranking.strategy import choose_offer
@@ -123,9 +123,7 @@ class Recommender:
         if key not in self._shelves or not np.array_equal(self._shelves[key].allowed, allowed):
             self._shelves[key] = Shelf(self.state, allowed, kind)
         shelf, vectors = self._shelves[key], self.state.bundle_vectors
-        wanted = options.search == "index" or (
-            options.search == "auto" and is_worth_indexing(user_count, len(shelf.numbers))
-        )
+        wanted = uses_index(options.search, user_count, len(shelf.numbers))
         if wanted and kind == "bundle" and vectors is not None and not shelf.is_indexed:
             sample = self.sample_audience(0)
             assert sample.vectors is not None

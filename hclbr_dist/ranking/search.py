@@ -12,7 +12,9 @@ from hclbr_dist.ops.topk import NOTHING, Ranked, top_k, top_k_of_lists
 # An index pays for itself from this many bundles, and this many scores.
 INDEX_FROM_BUNDLES, INDEX_FROM_SCORES = 100_000, 1e10
 WANTED_RECALL, RECALL_DEPTH = 0.97, 20
-SPARE_RESULTS = 20
+SPARE_RESULTS, RESCORED_PER_RESULT = 20, 3
+# Too few to train an index on.
+ALWAYS_EXACT_BELOW = 256
 
 
 class ExactSearch:
@@ -24,7 +26,10 @@ class ExactSearch:
 
 
 class IndexSearch(ExactSearch):
-    """An inverted-file index, probed just widely enough for a sample of the users."""
+    """An inverted-file index of 4-bit codes, whose finds are rescored exactly.
+
+    It is probed just widely enough for a sample of the users.
+    """
 
     def __init__(self, vectors: Tensor, numbers: np.ndarray, users: Tensor, hidden: Lists) -> None:
         import faiss
@@ -32,13 +37,15 @@ class IndexSearch(ExactSearch):
         super().__init__(vectors, numbers)
         faiss.omp_set_num_threads(torch.get_num_threads())
         rows, cells = self._vectors.numpy(), max(1, int(math.sqrt(len(numbers))))
-        self._index = faiss.index_factory(rows.shape[1], f"IVF{cells},Flat", faiss.METRIC_INNER_PRODUCT)
-        self._index.cp.min_points_per_centroid = 1
+        width = rows.shape[1]
+        self._index = faiss.index_factory(width, f"IVF{cells},PQ{width}x4fs,RFlat", faiss.METRIC_INNER_PRODUCT)
+        self._index.k_factor, lists = RESCORED_PER_RESULT, faiss.downcast_index(self._index.base_index)
+        lists.cp.min_points_per_centroid = lists.pq.cp.min_points_per_centroid = 1
         self._index.train(np.ascontiguousarray(rows[:: max(1, len(rows) // (40 * cells))]))
         self._index.add(rows)
         exact = super().top(users, RECALL_DEPTH, hidden)[0]
-        while self._index.nprobe < cells and _recall(self.top(users, RECALL_DEPTH, hidden)[0], exact) < WANTED_RECALL:
-            self._index.nprobe = math.ceil(1.4 * self._index.nprobe)
+        while lists.nprobe < cells and _recall(self.top(users, RECALL_DEPTH, hidden)[0], exact) < WANTED_RECALL:
+            lists.nprobe = math.ceil(1.4 * lists.nprobe)
 
     def top(self, users: Tensor, k: int, hidden: Lists) -> Ranked:
         scores, rows = self._index.search(users.numpy(), k + SPARE_RESULTS)
@@ -58,5 +65,6 @@ def _recall(found: np.ndarray, exact: np.ndarray) -> float:
     return float((exact[:, :, None] == found[:, None]).any(2).mean())
 
 
-def is_worth_indexing(users: int, bundles: int) -> bool:
-    return bundles >= INDEX_FROM_BUNDLES and users * bundles >= INDEX_FROM_SCORES
+def uses_index(search: str, users: int, bundles: int) -> bool:
+    pays = bundles >= INDEX_FROM_BUNDLES and users * bundles >= INDEX_FROM_SCORES
+    return (search == "index" and bundles >= ALWAYS_EXACT_BELOW) or (search == "auto" and pays)
