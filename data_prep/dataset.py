@@ -56,12 +56,20 @@ def share(count: int, part: int, parts: int) -> range:
     return range(min(count, part * size), min(count, (part + 1) * size))
 
 
-def check_version(description: dict[str, Any], newest: int, where: Location) -> None:
+def read_description(file: Location, format_: str, newest: int, otherwise: str) -> dict[str, Any]:
+    """The JSON file that makes a folder a dataset or a run. `otherwise` says what the folder is not."""
+    try:
+        description = file.read_json()
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        description = None
+    if not isinstance(description, dict) or description.get("format") != format_:
+        raise InputError(f"{file.parent} is not {otherwise}.")
     if description["version"] > newest:
         raise InputError(
-            f"{where} has format version {description['version']} and this release reads up to {newest}. "
+            f"{file.parent} has format version {description['version']} and this release reads up to {newest}. "
             "Upgrade hclbr-dist."
         )
+    return description
 
 
 @dataclass(frozen=True)
@@ -74,14 +82,8 @@ class Dataset:
     @classmethod
     def open(cls, where: PathLike) -> "Dataset":
         location = Location.of(where)
-        try:
-            manifest = (location / MANIFEST).read_json()
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            manifest = None
-        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-            raise InputError(f"{location} is not a dataset. Make one with `hclbr prepare SOURCE DATASET`.")
-        check_version(manifest, FORMAT_VERSION, location)
-        return cls(location, manifest)
+        otherwise = "a dataset. Make one with `hclbr prepare SOURCE DATASET`"
+        return cls(location, read_description(location / MANIFEST, FORMAT, FORMAT_VERSION, otherwise))
 
     @property
     def folder(self) -> Location:

@@ -13,18 +13,23 @@ from data_prep.errors import InputError
 from data_prep.hashing import ID_KEY_SQL
 from data_prep.options import PrepareOptions
 from data_prep.reading.columns import GIVEN_SPLITS, NODE_TABLES, squeeze
-from data_prep.reading.values import DAY, MICROSECONDS, MONTH_FIRST, DateEvidence, parse_moment
+from data_prep.reading.values import (
+    MICROSECONDS,
+    MONTH_FIRST,
+    SPREADSHEET_DAYS,
+    DateEvidence,
+    from_spreadsheet_days,
+    parse_moment,
+)
 from data_prep.scratch import new_file, read_batches, write_batches
 from data_prep.sql import database
-from data_prep.staging import ORDERED_CONTENTS, Staged
+from data_prep.staging import MOMENT_COLUMNS, ORDERED_CONTENTS, Staged
 from data_prep.storage import Location
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 SCAN_ROWS = 1 << 18
-_SPREADSHEET_DAYS = range(20_000 * MICROSECONDS, 80_000 * MICROSECONDS)
-_SPREADSHEET_DAY_OF_1970 = 25_569
 _SMALLEST_UNIX_TIME = 10**8 * MICROSECONDS
 
 
@@ -48,10 +53,10 @@ class Piece:
                     other, moment = columns.pop(name), name.removesuffix(MONTH_FIRST)
                     if moment in self.month_first:
                         columns[moment] = pc.coalesce(other, columns[moment])
-            if self.spreadsheet_days and "timestamp" in columns:
-                seconds = pc.round(pc.multiply(columns["timestamp"], 86_400 / MICROSECONDS)).cast(pa.int64())
-                moments = pc.multiply(seconds, MICROSECONDS)
-                columns["timestamp"] = pc.subtract(moments, _SPREADSHEET_DAY_OF_1970 * DAY)
+            # Only a timestamp can be some other counter.
+            for name in columns.keys() & MOMENT_COLUMNS:
+                if self.spreadsheet_days or name != "timestamp":
+                    columns[name] = from_spreadsheet_days(columns[name])
             yield pa.record_batch(columns)
 
     def scan(self) -> pa.RecordBatchReader:
@@ -111,9 +116,9 @@ def gather(staged: list[Staged], options: PrepareOptions) -> Tables:
         month_first = frozenset(name for name, seen in dates.items() if seen.is_month_first(options.date_order))
         moments = [moment for file in files for moment in file.moment_range or ()]
         # Small numbers are day numbers only if no file shows them to be some other counter.
-        has_days = all(moment in _SPREADSHEET_DAYS or moment > _SMALLEST_UNIX_TIME for moment in moments)
+        has_days = all(moment in SPREADSHEET_DAYS or moment > _SMALLEST_UNIX_TIME for moment in moments)
         for file in files:
-            in_days = has_days and all(moment in _SPREADSHEET_DAYS for moment in file.moment_range or [0])
+            in_days = has_days and all(moment in SPREADSHEET_DAYS for moment in file.moment_range or [0])
             float_text = frozenset(kind for kind in plain_kinds if file.float_text_kinds.get(kind))
             for name, outputs in file.outputs.items():
                 tables.pieces[name] += [Piece(o, file.origin, month_first, float_text, in_days) for o in outputs]

@@ -99,6 +99,7 @@ REFUSED = {
     "both_orders.csv": (text([HEADER, ["u1", "b1", "13/02/2024"], ["u1", "b2", "02/13/2024"]]), "has the month first"),
     "year_either_end.csv": (dated("%y-%m-%d"), "year first or last"),
     "numbered_columns.csv": (text([[0, 1, 2], *ROWS]), "--no-header"),
+    "totals.csv": (CLEAN + b"Total,,5\n", "row of totals"),
     "emptied.csv": (b",,\n,,\n", "is empty"),
     "other_names.csv": (text([["who", "what", "when"], *ROWS]), "--column user_id=NAME"),
     "names_or_pair.csv": (b"alice,red\nbob,blue\n", "--no-header"),
@@ -242,6 +243,13 @@ def test_unclear_attributes_are_refused(rows, cause, tmp_path):
         api.prepare(
             write_source(tmp_path / "source", **TABLES, bundles=[["bundle_id", "price"], *rows]), tmp_path / "dataset"
         )
+
+
+@pytest.mark.parametrize("day", ["2024-03-20", "45371", "20/03/2024"])
+def test_availability_is_read_like_any_date(day, tmp_path):
+    source = write_source(tmp_path / "source", **TABLES, bundles=[["bundle_id", "Available To"], ["b1", day]])
+    table = pq.read_table(attribute_file(api.prepare(source, tmp_path / "dataset").folder, "bundle").path)
+    assert table["available_to"].to_pylist() == [datetime(2024, 3, 20, tzinfo=UTC)]
 
 
 def test_order_lines_need_no_reshaping(tmp_path):

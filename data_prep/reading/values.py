@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 MICROSECONDS = 10**6
 DAY = 86_400 * MICROSECONDS
+SPREADSHEET_DAYS = range(20_000 * MICROSECONDS, 80_000 * MICROSECONDS)
+_SPREADSHEET_DAY_OF_1970 = 25_569
 # Ends the name of the column that holds a moment's other reading.
 MONTH_FIRST = " month first"
 NO_VALUE_WORDS = ("", "\\n", "null", "none", "nan", "nat", "na", "n/a", "#n/a", "-")
@@ -59,6 +61,10 @@ def as_ids(column: pa.Array, file: SourceFile) -> pa.Array:
     if (bounds["max"] or 0) > MAX_ID_BYTES:
         problem = f"is over the limit of {MAX_ID_BYTES} bytes for an ID. Check the column, or shorten it."
         file.refuse(pc.greater(lengths, MAX_ID_BYTES), ids, problem)
+    if file.format == "text" and len(ids) and re.fullmatch(r"(?i)(grand )?totals?:?", ids[-1].as_py() or ""):
+        raise InputError(
+            f"{file.place(len(ids) - 1)} looks like a row of totals. Remove it, or if it is data, move it up."
+        )
     if holds(ids, b"+"):
         rounded = pc.match_substring_regex(ids, r"^\d[.,]\d+[Ee]\+\d\d$")
         file.refuse(rounded, ids, "is an ID that a spreadsheet has rounded. Export the IDs as text.")
@@ -194,6 +200,17 @@ def as_moments(
     differ = pc.not_equal(day_first, month_first)
     evidence.merge(DateEvidence(first(not_month_first), first(only_month_first), first(differ)))
     return day_first, month_first
+
+
+def from_spreadsheet_days(moments: pa.Array) -> pa.Array:
+    """Read again, as a spreadsheet's day numbers, those moments that were read as a few thousand seconds."""
+    counted = pc.if_else(
+        pc.and_(pc.greater_equal(moments, SPREADSHEET_DAYS.start), pc.less(moments, SPREADSHEET_DAYS.stop)),
+        moments,
+        None,
+    )
+    seconds = pc.round(pc.multiply(counted, 86_400 / MICROSECONDS)).cast(pa.int64())
+    return pc.coalesce(pc.subtract(pc.multiply(seconds, MICROSECONDS), _SPREADSHEET_DAY_OF_1970 * DAY), moments)
 
 
 def parse_moment(text: str, option: str) -> int:

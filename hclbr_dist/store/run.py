@@ -5,7 +5,7 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
-from data_prep.dataset import Dataset, check_version
+from data_prep.dataset import Dataset, read_description
 from data_prep.errors import InputError
 from data_prep.storage import Location, PathLike
 from hclbr_dist.config import Config
@@ -26,14 +26,8 @@ class Run:
     @classmethod
     def open(cls, where: PathLike) -> "Run":
         location = Location.of(where)
-        try:
-            record = (location / RECORD).read_json()
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            record = None
-        if not isinstance(record, dict) or record.get("format") != FORMAT:
-            raise InputError(f"{location} is not a run. Make one with `hclbr train DATASET RUN`.")
-        check_version(record, FORMAT_VERSION, location)
-        return cls(location, record)
+        otherwise = "a run. Make one with `hclbr train DATASET RUN`"
+        return cls(location, read_description(location / RECORD, FORMAT, FORMAT_VERSION, otherwise))
 
     @classmethod
     def earlier(cls, location: Location, dataset: Dataset, asked: Config) -> "Run | None":
