@@ -29,7 +29,8 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "message": ({"augmentation": "message"}, {"aug_type": "MD"}),
     "K=2": ({"layers": 2}, {"num_layers": 2}),
 }
-PEER_STEPS = {"edge": 16, "other": 4}
+# CrossCBR runs a whole epoch on Youshu. Elsewhere its first steps stand for the rest.
+PEER_STEPS = {"edge": 10, "none": 3, "message": 3, "K=2": 3}
 
 
 def epoch(bench: Bench) -> Figures:
@@ -44,9 +45,8 @@ def epoch(bench: Bench) -> Figures:
             loaders = (
                 (0, 1, 2) if variant == "edge" and name == "Youshu" else (0, 1) if variant == "edge" else (loader,)
             )
-            times = {
-                count: peer.epoch_seconds(count, PEER_STEPS.get(variant, PEER_STEPS["other"])) for count in loaders
-            }
+            most = None if name == "Youshu" else PEER_STEPS[variant]
+            times = {count: peer.epoch_seconds(count, most) for count in loaders}
             loader = min(times, key=times.__getitem__)
             trainer = Trainer.of(dataset, **ours)
             steps = trainer.stepper.pair_count / trainer.config.batch_size

@@ -13,6 +13,7 @@ import torch.multiprocessing
 from benchmarks.bench import Bench, Figures, Trainer, seconds
 from benchmarks.dgl_stock import StockRecipe
 from data_prep.dataset import Dataset
+from hclbr_dist.graph.inference import Inference
 from hclbr_dist.sharding.team import Team
 
 
@@ -49,11 +50,10 @@ def _worker(rank: int, size: int, small: str, large: str, steps: int, folder: st
     Trainer.of(Dataset.open(small), team, plan="sampled", batch_size=8).step_seconds(1, 1)
     idle, trainer = _peak_bytes(), Trainer.of(Dataset.open(large), team)
     rate = trainer.stepper.pairs_per_step / trainer.step_seconds(steps, 10)
-    figures = {
-        "pairs_per_second": rate,
-        "gb_above_idle": max(team.gather(_peak_bytes() - idle)) / 1e9,
-        "idle_gb": idle / 1e9,
-    }
+    figures = {"pairs_per_second": rate, "idle_gb": idle / 1e9}
+    figures["gb_above_idle_in_steps"] = max(team.gather(_peak_bytes() - idle)) / 1e9
+    Inference(trainer.shard, trainer.tables, trainer.config).bundles()
+    figures["gb_above_idle_with_inference"] = max(team.gather(_peak_bytes() - idle)) / 1e9
     if team.leads:
         Path(folder, "figures.json").write_text(json.dumps(figures))
     dist.destroy_process_group()
