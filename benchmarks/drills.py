@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -27,7 +29,7 @@ def _wait_for(condition: Callable[[], object], seconds: float = 240) -> None:
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError("The drill got stuck.")
-        time.sleep(0.003)
+        time.sleep(0.01)
 
 
 def sigkills(bench: Bench) -> Figures:
@@ -98,6 +100,10 @@ def _two_hosts() -> Iterator[tuple[_Host, _Host, Path]]:
             subprocess.run(["ip", "netns", "add", host.name], check=True)
             stack.callback(subprocess.run, ["ip", "netns", "delete", host.name])
             stack.callback(host.kill)
+            # With no route out, Ray takes a host's address from its name, which `ip netns` lets each one answer.
+            (settings := Path("/etc/netns", host.name)).mkdir(parents=True)
+            stack.callback(shutil.rmtree, settings)
+            (settings / "hosts").write_text(f"127.0.0.1 localhost\n{host.address} {socket.gethostname()}\n")
         head.run(*f"ip link add link0 type veth peer name link0 netns {node.name}".split())
         for host in (head, node):
             for step in (f"address add {host.address}/30 dev link0", "link set link0 up", "link set lo up"):
@@ -111,20 +117,16 @@ def two_nodes(bench: Bench) -> Figures:
     with _two_hosts() as (head, node, home):
         head.start(sys.executable, "-m", "moto.server", "-H", HEAD, "-p", 9000)
         small = ("--num-cpus=1", "--object-store-memory=100000000", "--disable-usage-stats")
-        head.run("ray", "start", "--head", f"--node-ip-address={HEAD}", f"--temp-dir={home}", *small)
+        # A job's driver looks among the processes that it can see for its node, so the head sees only its own.
+        alone = ("unshare", "--pid", "--fork", "--mount-proc", "env", "PYTHONUNBUFFERED=1")
+        start = ("ray", "start", "--head", "--block", f"--node-ip-address={HEAD}", f"--temp-dir={home}", *small)
+        head.start(*alone, *start, log=home / "head.log")
+        _wait_for(lambda: "Ray runtime started" in (home / "head.log").read_text())
         join = ("ray", "start", f"--address={HEAD}:6379", f"--node-ip-address={NODE}", *small)
         node.run(*join)
         head.run(sys.executable, "-c", "import boto3; boto3.client('s3').create_bucket(Bucket='drill')")
         head.run("hclbr", "prepare", source, "s3://drill/dataset")
-        submit = (
-            "ray",
-            "job",
-            "submit",
-            "--address=http://127.0.0.1:8265",
-            "--working-dir",
-            Path(__file__).parent.parent,
-            "--",
-        )
+        submit = ("ray", "job", "submit", "--address=http://127.0.0.1:8265", "--")
 
         def kill_worker() -> None:
             node.kill("RayTrainWorker")
@@ -147,9 +149,9 @@ def two_nodes(bench: Bench) -> Figures:
                     *SETTINGS,
                     f"plan={plan}",
                     "workers=2",
-                    "max_steps=400",
+                    "max_steps=300",
                     "checkpoint_seconds=0",
-                    "validate_every=50",
+                    "validate_every=25",
                 )
                 job = head.start(
                     "env", "PYTHONUNBUFFERED=1", *submit, "jobs/train.py", "s3://drill/dataset", run, *settings, log=log
