@@ -36,7 +36,7 @@ def on_a_cluster() -> bool:
 
 
 def private_environment(home: Path) -> dict[str, str]:
-    """What keeps a Ray that starts here on the loopback interface."""
+    """The settings of a Ray that starts here and keeps to the loopback interface."""
     # Without this file in its home folder, Ray asks cloud metadata addresses where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {
@@ -45,6 +45,8 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "NCCL_SOCKET_IFNAME": "lo",
+        # At Ray's usual niceness of 15, any other busy program on the machine would starve the workers.
+        "RAY_worker_niceness": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": _TOKEN,
     }

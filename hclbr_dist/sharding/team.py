@@ -24,7 +24,7 @@ def _calm_gloo_threads() -> None:
         with suppress(OSError):
             if name.read_text().startswith("gloo_tcp_loop"):
                 os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
-                os.setpriority(os.PRIO_PROCESS, int(name.parent.name), GLOO_NICENESS)
+                os.setpriority(os.PRIO_PROCESS, int(name.parent.name), os.nice(0) + GLOO_NICENESS)
 
 
 @dataclass(frozen=True)
