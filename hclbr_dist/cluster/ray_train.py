@@ -66,12 +66,13 @@ def run_on_workers(work: Callable[[Team], T], config: Config, private: bool) -> 
     """Call `work` on each of the settled config's workers, and return the leader's result."""
     gpu, threads = config.device == "cuda", config.threads or 1
     backend, mistakes = "nccl" if gpu else "gloo", _Mistakes()
+    on_loopback = ray.util.get_node_ip_address() in ("127.0.0.1", "::1")
 
     def in_worker() -> T | Exception:
         if reported := mistakes.first():
             return reported
         torch.set_num_threads(threads)
-        if private:
+        if on_loopback:
             # A restarted group must not read the last one's file.
             meeting, context = broadcast_from_rank_zero(uuid.uuid4().hex), ray.train.get_context()
             ranks = context.get_world_size(), context.get_world_rank()
@@ -90,7 +91,7 @@ def run_on_workers(work: Callable[[Team], T], config: Config, private: bool) -> 
     with tempfile.TemporaryDirectory(prefix="hclbr-") as scratch:
         trainer = (_PrivateTrainer if private else TorchTrainer)(
             in_worker,
-            torch_config=(_FileRendezvous if private else TorchConfig)(backend, timeout_s=COLLECTIVE_SECONDS),
+            torch_config=(_FileRendezvous if on_loopback else TorchConfig)(backend, timeout_s=COLLECTIVE_SECONDS),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=config.workers,
                 use_gpu=gpu,
