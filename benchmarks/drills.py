@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -111,6 +112,11 @@ def _two_hosts() -> Iterator[tuple[_Host, _Host, Path]]:
         yield head, node, home
 
 
+def _leaders(log: Path, word: str) -> int:
+    """How many workers have printed a word. The hosts share a log folder, so each line comes twice."""
+    return len(set(re.findall(rf"RayTrainWorker pid=(\d+)\S* .*{word} ", log.read_text())))
+
+
 def two_nodes(bench: Bench) -> Figures:
     """Submitted jobs on two Ray nodes and S3, through a killed worker, a replaced node and a frozen worker."""
     api.synth(source := bench.fresh("source"), SMALL)
@@ -157,12 +163,10 @@ def two_nodes(bench: Bench) -> Figures:
                     "env", "PYTHONUNBUFFERED=1", *submit, "jobs/train.py", "s3://drill/dataset", run, *settings, log=log
                 )
                 for count, fault in enumerate(faults, 1):
-                    _wait_for(
-                        lambda: log.read_text().rpartition("Resuming")[2].count("validation ndcg") >= 2 - (count > 1)
-                    )
+                    _wait_for(lambda: _leaders(log, "Step") >= count and "Step 50," in log.read_text())
                     started = time.monotonic()
                     fault()
-                    _wait_for(lambda: log.read_text().count("Resuming") >= count)
+                    _wait_for(lambda: _leaders(log, "Resuming") >= count)
                     recoveries.append(time.monotonic() - started)
                 assert job.wait(300) == 0, log.read_text()[-3000:]
                 reports.append(json.loads(head.run("hclbr", "evaluate", run, "--json"))["test"])
