@@ -1,5 +1,5 @@
 # `ray up cluster.yaml`: a CPU head and up to eight four-GPU workers on AWS. See docs/cluster.md.
-# Change the region, the bucket and the instance profile before the first start.
+# Change the region, the bucket, the image and the instance profile before the first start.
 cluster_name: hclbr
 auth_mode: token
 max_workers: 8
@@ -30,6 +30,9 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: m6i.2xlarge
+      # Your region's newest "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 22.04)".
+      # Ray's default is from Ubuntu 18.04, and torch needs a current NVIDIA driver.
+      ImageId: &image ami-your-image
       IamInstanceProfile: &profile
         # It needs to read and write the bucket and, on the head, to start instances.
         Name: your-instance-profile
@@ -42,6 +45,7 @@ available_node_types:
     resources: {CPU: 48, GPU: 4}
     node_config:
       InstanceType: g5.12xlarge
+      ImageId: *image
       IamInstanceProfile: *profile
       BlockDeviceMappings: *disk
 

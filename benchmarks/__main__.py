@@ -5,12 +5,12 @@ import json
 import os
 from pathlib import Path
 
-from benchmarks import accuracy, commands, drills, epochs, preparing, scale, studies
+from benchmarks import accuracy, commands, drills, epochs, preparing, retraining, scale, studies
 from benchmarks.bench import Bench
 
 BENCHMARKS = {
     function.__name__: function
-    for module in (epochs, commands, preparing, scale, accuracy, studies, drills)
+    for module in (epochs, commands, preparing, scale, accuracy, retraining, studies, drills)
     for function in module.BENCHMARKS
 }
 

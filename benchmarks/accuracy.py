@@ -82,9 +82,7 @@ def layouts(bench: Bench) -> Figures:
         yield {"job": job, "test": _mean([report["test"]]), "steps": report["steps"]}
 
 
-def _copy_as_source(
-    dataset: Dataset, folder: Path, part_of: Callable[[str, dict[str, np.ndarray]], np.ndarray]
-) -> Path:
+def copy_as_source(dataset: Dataset, folder: Path, part_of: Callable[[str, dict[str, np.ndarray]], np.ndarray]) -> Path:
     """Write a dataset's edges out again. `part_of` names each edge's file, or gives "" to leave it out."""
     folder.mkdir(parents=True)
     for relation in RELATIONS:
@@ -117,7 +115,7 @@ def new_users(bench: Bench) -> Figures:
 
         attributes = {table: str(next(source.glob(f"{table}*"))) for table in ("users", "bundles")}
         dataset = api.prepare(
-            _copy_as_source(whole, bench.fresh("withheld"), part_of),
+            copy_as_source(whole, bench.fresh("withheld"), part_of),
             bench.fresh("dataset"),
             PrepareOptions(table=attributes),
         )
@@ -130,32 +128,4 @@ def new_users(bench: Bench) -> Figures:
         } | {method: _mean([report["baselines"][method]]) for method in ("popularity", "cecf")}
 
 
-def warm_start(bench: Bench) -> Figures:
-    """Steps to a cold start's validation NDCG@20, after 5% new interactions and IDs."""
-    whole = bench.dataset("Youshu")
-
-    def yesterday(relation: str, edges: dict[str, np.ndarray]) -> np.ndarray:
-        """Today's training pairs, less 5% of them and 5% of the IDs. It lacks today's held-out pairs."""
-        new = uniform(edges["source"].astype(np.int64) << 32 | edges["target"]) < 0.05 * (relation != "bundle_item")
-        for kind, end in zip(ends(relation), ("source", "target"), strict=True):
-            new |= uniform(edges[end], len(kind)) < 0.05
-        return np.where(new | (edges["split"] != Split.TRAIN), "", relation)
-
-    old = api.prepare(
-        _copy_as_source(whole, bench.fresh("yesterday"), yesterday), bench.fresh("old"), PrepareOptions(test_share=0)
-    )
-    settings = {"rerank": False, "wandb_mode": "disabled"}
-    api.train(old.location, live := bench.fresh("live"), **settings)
-    cold = api.train(whole.location, bench.fresh("cold"), refit=False, **settings)
-    warm = api.train(whole.location, bench.fresh("warm"), refit=False, init_from=str(live), **settings)
-    assert cold["test_set"] == warm["test_set"]
-    wanted = max(row["validation/ndcg@20"] for row in cold["history"])
-    reached = next((row["step"] for row in warm["history"] if row["validation/ndcg@20"] >= wanted), None)
-    curves = {
-        name: [row["validation/ndcg@20"] for row in report["history"]]
-        for name, report in (("cold", cold), ("warm", warm))
-    }
-    yield {"cold_best": wanted, "cold_steps": cold["best_step"], "warm_steps": reached, "curves": curves}
-
-
-BENCHMARKS = (accuracy, layouts, new_users, warm_start)
+BENCHMARKS = (accuracy, layouts, new_users)

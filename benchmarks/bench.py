@@ -105,7 +105,7 @@ class Bench:
         return folder
 
     def train(self, name: str, *settings: str) -> tuple[Path, dict[str, Any], Measured]:
-        run = self.fresh("-".join((name, *settings)))
+        run = self.fresh("-".join((name, *(setting.partition("/")[0] for setting in settings))))
         measured = hclbr("train", self.dataset(name).location, run, *settings)
         return run, json.loads((run / "metrics.json").read_text()), measured
 

@@ -12,6 +12,10 @@ class Diverged(ArithmeticError):
     """The loss stopped being finite. Running again would only repeat that."""
 
 
+class Pruned(Exception):
+    """A sweep has no more use for this run."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence offering the choice nearest to a misspelt word, or else all of them."""
     choices = list(choices)

@@ -92,7 +92,7 @@ def results(shop, shop_run, tmp_path_factory):
 @pytest.mark.parametrize("workers", [2, 3])
 @pytest.mark.parametrize(("plan", "tables"), LAYOUTS)
 def test_a_step_equals_one_worker_averaging_the_same_batches(results, workers, plan, tables):
-    assert max(results[workers][f"{plan} {tables} {layers}"] for layers in (1, 2)) < 1e-4
+    assert all(results[workers][f"{plan} {tables} {layers}"] < 1e-4 for layers in (1, 2))
 
 
 @pytest.mark.parametrize("workers", [2, 3])

@@ -22,10 +22,21 @@ class NodeType(NamedTuple):
         return min(by_cores, int(self.resources.get("GPU", 0))) if device == "cuda" else by_cores
 
 
+def _live_nodes() -> list[NodeType]:
+    import ray
+
+    return [NodeType(1, node["Resources"]) for node in ray.nodes() if node["Alive"]]
+
+
+def live_devices(device: str) -> int:
+    """The GPUs that are up, or the nodes with cores."""
+    slots = [node.slots(device, 1) for node in _live_nodes()]
+    return sum(slots if device == "cuda" else map(bool, slots))
+
+
 def node_types() -> list[NodeType]:
     import ray
 
-    live = [NodeType(1, node["Resources"]) for node in ray.nodes() if node["Alive"]]
     # Ray Train reads the autoscaler's limits from the same place; there is no public call for them.
     scaling = ray._private.state.state.get_cluster_config()
     groups = [g for g in (scaling.node_group_configs if scaling else ()) if g.max_count]
@@ -37,7 +48,7 @@ def node_types() -> list[NodeType]:
             sum(t.most * t.resources.get("CPU", 0) for t in types),
         )
 
-    return max(live, possible, key=total)
+    return max(_live_nodes(), possible, key=total)
 
 
 def place_on(nodes: Sequence[NodeType], config: Config) -> Placement:

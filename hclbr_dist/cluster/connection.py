@@ -21,6 +21,8 @@ RAY_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     # It tells a training function of coming preemptions, and ours does not ask.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    # Tune would answer Ctrl-C by returning the trials so far, as if the sweep were whole.
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
     # Under `uv run`, Ray would upload the current folder.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # Progress lines differ only in their numbers, and would be merged.

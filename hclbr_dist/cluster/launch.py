@@ -29,6 +29,7 @@ def require_shared(files: list[Location], team: Any) -> None:
 def _train(dataset: Dataset, run: Run, team: Any) -> dict[str, Any]:
     import torch
 
+    from hclbr_dist.store.arrays import remove_downloads
     from hclbr_dist.training.pipeline import run_worker
 
     require_shared([dataset.location / MANIFEST, run.location / RECORD], team)
@@ -36,7 +37,10 @@ def _train(dataset: Dataset, run: Run, team: Any) -> dict[str, Any]:
         # Ray does not say how large a GPU is, so this is the first chance to know.
         smallest = min(team.gather(torch.cuda.get_device_properties(team.device).total_memory))
         check_fits(dataset.counts, edge_counts(dataset), run.config, team.size, math.inf, smallest)
-    return run_worker(dataset, run, team)
+    try:
+        return run_worker(dataset, run, team)
+    finally:
+        remove_downloads()
 
 
 class RayLauncher(ExitStack):

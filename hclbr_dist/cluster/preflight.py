@@ -16,40 +16,56 @@ from data_prep.options import SynthOptions
 from data_prep.prepare import prepare
 from data_prep.storage import PathLike
 from data_prep.synth import synth
-from hclbr_dist.cluster.connection import lasting
+from hclbr_dist.cluster.capacity import live_devices
+from hclbr_dist.cluster.connection import lasting, on_a_cluster
 from hclbr_dist.cluster.launch import RayLauncher, require_shared
 from hclbr_dist.config import Config
+from hclbr_dist.graph.inference import Inference
 from hclbr_dist.graph.shards import TRAINING, Shard
+from hclbr_dist.sharding.tables import Tables
 from hclbr_dist.sharding.team import Team
 from hclbr_dist.tracking.wandb_run import check_login
 from hclbr_dist.training.defaults import settle
 from hclbr_dist.training.stepper import Stepper, make_tables
 
 TOLERANCE = 1e-3
+COLLECTIVES_SECONDS, PLAN_SECONDS = 60, 300
 Outcome = tuple[str, bool, str]
+
+
+def _fresh(dataset: Dataset, config: Config, team: Team) -> tuple[Shard, Tables, Stepper]:
+    shard = Shard(dataset, TRAINING, team if config.plan == "sampled" else team.alone())
+    tables = make_tables(dataset.counts, config, team)
+    tables.initialise(config.seed)
+    return shard, tables, Stepper(shard, tables, config, team)
+
+
+def _trial_run(dataset: Dataset, config: Config, team: Team) -> tuple[float, float, bool]:
+    """The loss of ten steps and of ten more, and whether inference then gives finite vectors."""
+    shard, tables, stepper = _fresh(dataset, config, team)
+    before, after = (
+        stepper.run(range(first, first + 10), first * stepper.pairs_per_step, 0.05)["total"] for first in (0, 10)
+    )
+    with team.deadline(PLAN_SECONDS):
+        return before, after, all(team.gather(bool(Inference(shard, tables, config).bundles().isfinite().all())))
 
 
 def gradient_error(dataset: Dataset, config: Config, team: Team) -> float:
     """How far one step's loss and gradient are from those of a lone CPU worker which averages the same batches."""
-    tables = make_tables(dataset.counts, config, team)
-    tables.initialise(config.seed)
-    stepper = Stepper(
-        Shard(dataset, TRAINING, team if config.plan == "sampled" else team.alone()), tables, config, team
-    )
+    _, tables, stepper = _fresh(dataset, config, team)
     step = stepper.planner.plan(stepper.batches.draw(0, 0), 0, 0)
     loss = sum(team.gather(float(stepper.differentiate(step)["total"])))
 
-    lone_config = replace(config, plan="full", tables="replicated")
-    lone_tables, expected = make_tables(dataset.counts, lone_config, Team()), torch.zeros(())
-    lone_tables.initialise(config.seed)
-    lone = Stepper(Shard(dataset, TRAINING, Team()), lone_tables, lone_config, Team())
+    _, lone_tables, lone = _fresh(dataset, replace(config, plan="full", tables="replicated"), Team())
+    expected = torch.zeros(())
     for batch in team.gather(step.batch):
         loss -= float(lone.differentiate(lone.planner.plan(batch, 0, 0))["total"])
         expected = expected + lone_tables.dense_gradient(None) / team.size
         lone_tables.update(None, 1, rate=0.0, decay=0.0)
     own_nodes = tables.ownership.nodes_of(np.arange(tables.ownership.row_count, dtype=np.int32))
     error = (tables.dense_gradient(step.ticket).cpu() - expected[own_nodes]).abs().max() / expected.abs().max()
-    return max(abs(loss) / team.size, *team.gather(float(error)))
+    # NumPy's maximum keeps a NaN, where Python's may drop it.
+    return float(np.max([abs(loss) / team.size, *team.gather(float(error))]))
 
 
 def _collectives_work(team: Team) -> bool:
@@ -65,7 +81,11 @@ def _collectives_work(team: Team) -> bool:
 
 
 def _checks(dataset: Dataset, config: Config, team: Team) -> list[Outcome]:
-    outcomes = [("Collectives", _collectives_work(team), f"{team.size} workers on {team.device.type}")]
+    import ray
+
+    nodes = len(set(team.gather(ray.get_runtime_context().get_node_id())))
+    with team.deadline(COLLECTIVES_SECONDS):
+        outcomes = [("Collectives", _collectives_work(team), f"{team.size} {team.device.type} workers, nodes: {nodes}")]
     try:
         require_shared([dataset.location / MANIFEST], team)
         (dataset.location / f"rank-{team.rank}").write_json(team.rank)
@@ -75,24 +95,24 @@ def _checks(dataset: Dataset, config: Config, team: Team) -> list[Outcome]:
         return [*outcomes, ("Shared storage", False, str(error))]
     outcomes.append(("Shared storage", True, f"every worker reads and writes {dataset.location.parent}"))
     for plan, tables in (("full", "replicated"), ("sampled", "sharded")):
-        gap = gradient_error(dataset, Config.of(config.values() | {"plan": plan, "tables": tables}), team)
-        outcomes.append(
-            (
-                f"plan={plan} tables={tables}",
-                gap < TOLERANCE,
-                f"gradients within {gap:.0e} of one worker's",
-            )
-        )
+        layout = Config.of(config.values() | {"plan": plan, "tables": tables})
+        with team.deadline(PLAN_SECONDS):
+            gap = gradient_error(dataset, layout, team)
+        before, after, finite = _trial_run(dataset, layout, team)
+        found = f"gradients within {gap:.0e} of one worker's; the loss went from {before:.2f} to {after:.2f}"
+        outcomes.append((f"plan={plan} tables={tables}", gap < TOLERANCE and after < before and finite, found))
     return outcomes + ([("W&B", *check_login(config.wandb_mode))] if team.leads else [])
 
 
 def check(storage: PathLike, **settings: Any) -> list[Outcome]:
     """Each check's name, whether it passed, and what it found. `storage` is where runs will be kept."""
     folder = lasting(storage, "STORAGE") / f"hclbr-check-{uuid.uuid4().hex[:8]}"
-    config = Config.of({"fanouts": [2**31 - 1], "precision": "float32", "batch_size": 64} | settings)
+    config = Config.of({"fanouts": [2**31 - 1], "precision": "float32", "batch_size": 64, "max_failures": 0} | settings)
     try:
         with RayLauncher() as launcher, tempfile.TemporaryDirectory(prefix="hclbr-") as scratch:
             placed = launcher.place(config)
+            if config.workers is None and on_a_cluster():
+                placed = launcher.place(replace(config, workers=max(placed.workers, live_devices(placed.device))))
             dataset = prepare(synth(scratch, SynthOptions(max(400, 20 * placed.workers), 200, 300)), folder)
             config = placed.applied_to(settle(config, dataset, placed.workers))
             return launcher.run(partial(_checks, dataset, config), config)

@@ -1,6 +1,5 @@
 """`sweep`: Ray Tune over a grid of settings, pruning trials that validate badly."""
 
-import itertools
 import math
 import random
 import tempfile
@@ -10,13 +9,14 @@ from typing import Any
 import yaml
 
 from data_prep.dataset import Dataset
-from data_prep.errors import Diverged, InputError
+from data_prep.errors import Diverged, InputError, Pruned
 from data_prep.storage import Location, PathLike
 from hclbr_dist.cluster.capacity import node_types, place_on
 from hclbr_dist.cluster.connection import connected, lasting
 from hclbr_dist.config import Config
 from hclbr_dist.ranking.metrics import DECIDING
 from hclbr_dist.store.lock import LOCK, locked
+from hclbr_dist.store.run import Run
 from hclbr_dist.training.job import InProcess, run_job
 
 _CONTRAST = [0.01, 0.04, 0.1, 0.5, 1.0]
@@ -31,6 +31,7 @@ PAPER_GRID: dict[str, list[Any]] = {
 SCORE = "best_validation"
 VALIDATIONS_BEFORE_PRUNING = 4
 BEST, TRIALS = "best.yaml", "trials.json"
+FINISHED, PRUNED, DIVERGED, FAILED = "finished", "pruned", "diverged", "failed"
 
 
 def draw_points(grid: dict[str, Any], trials: int, seed: int) -> list[dict[str, Any]]:
@@ -49,27 +50,51 @@ def draw_points(grid: dict[str, Any], trials: int, seed: int) -> list[dict[str, 
     return points
 
 
+def _name(trial: int) -> str:
+    return f"trial-{trial:03d}"
+
+
+def _pruner(folder: Location) -> Any:
+    from ray.tune.schedulers import ASHAScheduler
+
+    class Pruner(ASHAScheduler):
+        def on_trial_result(self, controller: Any, trial: Any, result: dict[str, Any]) -> str:
+            # Tune would kill the trial before its W&B run is written out, so the trial is told to stop itself.
+            if super().on_trial_result(controller, trial, result) == self.STOP:
+                (folder / _name(trial.config["trial"]) / PRUNED).create().close()
+            return self.CONTINUE
+
+    return Pruner("validations", max_t=10**6, grace_period=VALIDATIONS_BEFORE_PRUNING, reduction_factor=2)
+
+
 def _trial(dataset: Dataset, folder: Location, settings: list[dict[str, Any]], params: dict[str, int]) -> None:
     from ray import tune
 
-    if not (folder / LOCK).exists() or not dataset.folder.exists():
-        raise InputError(f"Not every node can see {folder} and {dataset.location}. Put them on shared storage.")
-    best, count = -1.0, itertools.count(1)
+    run, best = folder / _name(params["trial"]), 0.0
 
     def report(row: dict[str, float]) -> None:
         nonlocal best
         if (score := row.get(f"validation/{DECIDING}")) is not None:
-            best = max(best, score)
-            # When Tune prunes the trial, this call exits it.
-            tune.report({SCORE: best, "validations": next(count), "final": -1.0})
+            # Counted from the step, so that a resumed trial meets the others at the same rungs.
+            best, validations = max(best, score), int(row["step"]) // (Run.open(run).config.validate_every or 1)
+            tune.report({SCORE: best, "validations": validations})
+            if (run / PRUNED).exists():
+                raise Pruned
 
+    # Tune retries whatever is raised, and these errors would only recur. No trial is pruned at 0 validations.
+    ending = {SCORE: 0.0, "validations": 0}
     try:
-        run = folder / f"trial-{params['trial']:03d}"
+        if not (folder / LOCK).exists() or not dataset.folder.exists():
+            raise InputError(f"Not every node can see {folder} and {dataset.location}. Put them on shared storage.")
         metrics = run_job(dataset, run, Config.of(settings[params["trial"]]), InProcess(report))
+    except Pruned:
+        tune.report(ending | {"outcome": PRUNED, SCORE: best})
     except Diverged:
-        return
-    best = max([best, *(row[f"validation/{DECIDING}"] for row in metrics["history"])])
-    tune.report({SCORE: best, "validations": next(count), "final": metrics["validation"][DECIDING]})
+        tune.report(ending | {"outcome": DIVERGED})
+    except InputError as error:
+        tune.report(ending | {"outcome": FAILED, "mistake": str(error)})
+    else:
+        tune.report(ending | {"outcome": FINISHED, SCORE: metrics["validation"][DECIDING]})
 
 
 def sweep(
@@ -95,34 +120,37 @@ def sweep(
         placed = place_on(node_types(), Config.of({"threads": 1} | settings | {"workers": 1}))
         machine = {"device": placed.device, "threads": placed.threads}
         trainable = partial(_trial, data, folder, [lean | settings | point | machine for point in points])
-        pruner = tune.schedulers.ASHAScheduler(
-            "validations", max_t=10**6, grace_period=VALIDATIONS_BEFORE_PRUNING, reduction_factor=2
-        )
         results = tune.Tuner(
             tune.with_resources(trainable, {"cpu": placed.threads, "gpu": int(placed.device == "cuda")}),
             param_space={"trial": tune.grid_search(list(range(len(points))))},
-            tune_config=tune.TuneConfig(metric=SCORE, mode="max", scheduler=pruner),
-            run_config=tune.RunConfig(name="sweep", storage_path=scratch, verbose=0),
+            tune_config=tune.TuneConfig(metric=SCORE, mode="max", scheduler=_pruner(folder), reuse_actors=True),
+            run_config=tune.RunConfig(
+                name="sweep", storage_path=scratch, verbose=0, failure_config=tune.FailureConfig(base.max_failures)
+            ),
         ).fit()
-        for result in results:
-            if result.error:
-                raise (
-                    result.error.cause if isinstance(getattr(result.error, "cause", None), InputError) else result.error
-                )
-        rows = [
-            {
-                "trial": f"trial-{result.config['trial']:03d}",
-                "finished": result.metrics.get("final", -1) >= 0,
-                DECIDING: result.metrics["final"]
-                if result.metrics.get("final", -1) >= 0
-                else result.metrics.get(SCORE, 0.0),
-                "settings": points[result.config["trial"]],
-            }
-            for result in results
-        ]
-        # A pruned trial's figure leaves out users with no history, so it does not compare with a finished one's.
-        rows.sort(key=lambda row: (row["finished"], row[DECIDING]), reverse=True)
+        rows = _outcomes(sorted(results, key=lambda result: result.config["trial"]), points)
         (folder / TRIALS).write_json(rows)
+        if not rows[0]["finished"]:
+            raise Diverged(f"No trial finished. {folder / TRIALS} says how each one ended.")
         with (folder / BEST).replace() as stream:
             stream.write(yaml.safe_dump(settings | rows[0]["settings"]).encode())
     return rows
+
+
+def _outcomes(results: list[Any], points: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    rows = []
+    for trial, (result, point) in enumerate(zip(results, points, strict=True)):
+        if "mistake" in result.metrics:
+            raise InputError(result.metrics["mistake"])
+        outcome = FAILED if result.error else result.metrics["outcome"]
+        rows.append(
+            {
+                "trial": _name(trial),
+                "finished": outcome == FINISHED,
+                "outcome": outcome,
+                DECIDING: result.metrics.get(SCORE, 0.0),
+                "settings": point,
+            }
+        )
+    # A pruned trial's figure leaves out users with no history, so it does not compare with a finished one's.
+    return sorted(rows, key=lambda row: (row["finished"], row[DECIDING]), reverse=True)

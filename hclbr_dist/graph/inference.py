@@ -67,17 +67,20 @@ class Inference:
         rows = self._ownership.rows(kind)
         return np.arange(rows.start, rows.stop, dtype=np.int32)
 
+    def _block(self, graph: str, rows: np.ndarray, *kinds: str) -> _SpreadBlock:
+        sources = {kind: self._ownership.rows(kind).start for kind in kinds}
+        return _SpreadBlock(self._shard.graphs[graph], self._ownership, rows, sources)
+
+    def neighbourhood(self, graph: str, rows: np.ndarray, neighbour_kind: str) -> Tensor:
+        """The direction of the first layer."""
+        return self._block(graph, rows.astype(np.int32), neighbour_kind).aggregate(self._table, normalize=True).values
+
     def _final(self, graph: str, rows: np.ndarray, neighbour_kind: str) -> Rows:
         ownership, layers = self._ownership, self._config.layers
-
-        def block(rows: np.ndarray, *kinds: str) -> _SpreadBlock:
-            sources = {kind: ownership.rows(kind).start for kind in kinds}
-            return _SpreadBlock(self._shard.graphs[graph], ownership, rows, sources)
-
-        blocks = [block(rows, neighbour_kind)][:layers]
+        blocks = [self._block(graph, rows, neighbour_kind)][:layers]
         if layers > 1:
             every_row = np.arange(ownership.row_count, dtype=np.int32)
-            blocks = [block(every_row, "user", graph.removesuffix("_view"))] * (layers - 1) + blocks
+            blocks = [self._block(graph, every_row, "user", graph.removesuffix("_view"))] * (layers - 1) + blocks
         return propagate(self._table, ViewBlocks([*blocks], [rows] * max(layers, 1)), self._config.normalize_layers)
 
     def users(self, numbers: np.ndarray) -> Tensor:

@@ -29,6 +29,10 @@ class Lists(NamedTuple):
         return cls.from_lengths(np.array([len(row) for row in rows], np.int32), values)
 
     @classmethod
+    def empty(cls, rows: int) -> "Lists":
+        return cls.from_offsets(np.zeros(rows + 1, np.int32), np.empty(0, np.int32))
+
+    @classmethod
     def joined(cls, parts: Sequence["Lists"]) -> "Lists":
         values = np.concatenate([part.packed().values for part in parts])
         return cls.from_lengths(np.concatenate([part.lengths for part in parts]), values)

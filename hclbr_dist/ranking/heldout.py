@@ -1,33 +1,20 @@
 """The users that a split is scored on, and what they hold out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from data_prep.dataset import Dataset, Split, share
 from data_prep.hashing import salt_for, uniform
-from data_prep.idmap import UNKNOWN
 from hclbr_dist.graph.shards import read_lists
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ranking.audience import Audience
-from hclbr_dist.ranking.catalogue import Catalogue
 from hclbr_dist.ranking.state import State
 from hclbr_dist.sharding.team import Team
-from hclbr_dist.store.run import Run
-from hclbr_dist.store.snapshot import Snapshot
 
-
-def pairs_known_to(run: Run, dataset: Dataset, users: np.ndarray) -> Lists:
-    """The bundles that a finished run has seen with some of a dataset's users, in that dataset's numbers."""
-    ids, known = (
-        Catalogue(run.model_folder).ids,
-        Snapshot(run.model_folder / "serving").arrays.lists("user_bundle"),
-    )
-    theirs = ids["user"].numbers_from(dataset.id_map("user"), users)
-    lists = known.take(theirs)
-    lists = lists._replace(ends=np.where(theirs == UNKNOWN, lists.starts, lists.ends))
-    return lists.renumbered(dataset.id_map("bundle").numbers_from(ids["bundle"], np.arange(len(ids["bundle"]))))
+# Gives the bundles that a model has seen with each of some users.
+Seen = Callable[[np.ndarray], Lists]
 
 
 @dataclass
@@ -43,15 +30,15 @@ class HeldOut:
     scored: int
 
     @classmethod
-    def read(cls, dataset: Dataset, split: Split, most: int, team: Team, earlier: Sequence[Run] = ()) -> "HeldOut":
+    def read(cls, dataset: Dataset, split: Split, most: int, team: Team, seen: Sequence[Seen] = ()) -> "HeldOut":
         """About `most` users at most, the same whatever the team's size."""
         own = share(dataset.counts["user"], team.rank, team.size)
         bundles = read_lists(dataset, "user_bundle", own, [split])
         rows = np.flatnonzero(bundles.lengths)
         users, bundles = rows + own.start, bundles.take(rows)
-        spoiled = Lists.from_lengths(np.zeros(len(rows), np.int32), np.empty(0, np.int32))
-        for run in earlier:
-            spoiled = spoiled.union(pairs_known_to(run, dataset, users))
+        spoiled = Lists.empty(len(rows))
+        for pairs_of in seen:
+            spoiled = spoiled.union(pairs_of(users))
             bundles = bundles.without(spoiled)
         population = sum(team.gather(int(np.count_nonzero(bundles.lengths))))
         rows = np.flatnonzero(

@@ -16,8 +16,9 @@ from hclbr_dist.ops.topk import NOTHING
 from hclbr_dist.ranking import metrics
 from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.ranking.evaluation import SERVED, Results, evaluate_on, identity, sampling
-from hclbr_dist.ranking.heldout import HeldOut
+from hclbr_dist.ranking.heldout import HeldOut, Seen
 from hclbr_dist.ranking.recommender import Recommender
+from hclbr_dist.ranking.seen import Inherited, SeenPairs
 from hclbr_dist.ranking.simple import POOL
 from hclbr_dist.ranking.state import Shelf
 from hclbr_dist.ranking.strategy import choose_offer
@@ -45,10 +46,11 @@ def score_together(runs: Sequence[Run], dataset: Dataset) -> list[Results]:
     A run of this very dataset is scored in its evaluation state, and any other as it serves.
     """
     own = [run for run in runs if run.fingerprint == dataset.fingerprint]
-    others, most = [run for run in runs if run not in own], min(run.config.test_users or 1 for run in runs)
-    test = HeldOut.read(dataset, Split.TEST, most, Team(), others)
+    seen: list[Seen] = [Inherited(run.model_folder) if run in own else SeenPairs(run, dataset) for run in runs]
+    most = min(run.config.test_users or 1 for run in runs)
+    test = HeldOut.read(dataset, Split.TEST, most, Team(), seen)
     for run in own:
-        # It has vectors for the users that it scored, and a warm start scored only what was new.
+        # It has vectors only for the users that it scored.
         test = test.within(Arrays(run.model_folder / RESULTS).whole("pairs"))
     if not test.scored:
         raise InputError(f"{dataset.location} has no test pair that these runs have not trained on. Bring newer data.")
@@ -65,6 +67,14 @@ def score_together(runs: Sequence[Run], dataset: Dataset) -> list[Results]:
         }
         results.append(result)
     return results
+
+
+def head_start(run: Run, dataset: Dataset) -> float:
+    """The share of the dataset's validation pairs that a run of other data has trained on."""
+    most = run.config.validation_users or 1
+    validation = HeldOut.read(dataset, Split.VALIDATION, most, Team())
+    unseen = validation.bundles.without(SeenPairs(run, dataset)(validation.users))
+    return 1 - len(unseen.values) / len(validation.bundles.values) if validation.scored else 0.0
 
 
 def _translated(recommender: Recommender, dataset: Dataset, test: HeldOut) -> tuple[Audience, Lists]:
@@ -107,7 +117,8 @@ def _profit_curve(run: Run) -> list[dict[str, float]]:
         raise InputError(f"--profit-curve needs test pairs, and {run.location} had none.")
     users, rows = np.unique(pairs >> 32, return_inverse=True)
     truth = Lists.from_keys(rows << 32 | pairs & 0xFFFFFFFF, len(users))
-    audience, shelf = recommender.state.known_users(users), Shelf(recommender.state)
+    test = HeldOut(users, truth, Inherited(run.model_folder)(users), len(users), len(users))
+    audience, shelf = test.audience(recommender.state), Shelf(recommender.state)
     ranking = recommender.scorer.rank(shelf, audience, POOL)
     chances, curve = recommender.scorer.probabilities(ranking, shelf, audience, filtered=False), []
     for beta in BETAS:

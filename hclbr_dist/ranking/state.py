@@ -87,7 +87,7 @@ class State:
         added, links, before = len(contents.starts), self.links, self.count("bundle")
         bundle_item = Lists.joined([links.bundle_item, contents])
         item_bundle = as_lists(as_sparse(bundle_item, self.count("item")).T.tocsr())
-        bundle_user = Lists.joined([links.bundle_user, Lists.of([[]] * added)])
+        bundle_user = Lists.joined([links.bundle_user, Lists.empty(added)])
         self.links = links._replace(bundle_item=bundle_item, item_bundle=item_bundle, bundle_user=bundle_user)
         for name in self.popularity.keys() - {"item"}:
             self.popularity[name] = np.pad(self.popularity[name], (0, added))

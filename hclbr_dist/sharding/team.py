@@ -1,7 +1,9 @@
 """The workers of a job, and what they can do together. A team of one needs no process group."""
 
+import faulthandler
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -53,6 +55,17 @@ class Team:
 
     def alone(self) -> "Team":
         return Team(device=self.device)
+
+    @contextmanager
+    def deadline(self, seconds: float) -> Iterator[None]:
+        """End this process if it is held up, printing where. Ray sees a frozen process, but not a stuck collective."""
+        if self.size > 1:
+            faulthandler.dump_traceback_later(seconds, file=2, exit=True)
+        try:
+            yield
+        finally:
+            if self.size > 1:
+                faulthandler.cancel_dump_traceback_later()
 
     def gather(self, value: T) -> list[T]:
         """Every worker's small value, in rank order. It is also a barrier."""

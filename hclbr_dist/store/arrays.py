@@ -118,6 +118,12 @@ def _download_folder() -> Location:
     return Location.of(folder)
 
 
+def remove_downloads() -> None:
+    """For a process that will be killed, as Ray's workers are, rather than exit."""
+    _download_folder().remove()
+    _download_folder.cache_clear()
+
+
 class Arrays:
     """Files are mapped, so only the pages that are used get read. Remote ones are first downloaded."""
 
@@ -168,6 +174,12 @@ class Arrays:
         for holder in np.unique(holders):
             out[holders == holder] = self._map(parts[holder])[rows[holders == holder] - firsts[holder]]
         return out
+
+    def verify(self, name: str) -> None:
+        """Check an array against its checksums, which mapping alone does not."""
+        for part in self._arrays[name]:
+            if zlib.crc32(self._map(part).data) != part["crc32"]:
+                raise Damaged(f"{self.folder / part['file']} does not match its checksum. Copy it again.")
 
     def read(self, name: str, rows: range) -> Iterator[tuple[range, np.ndarray]]:
         """A run of rows, in pieces, checking every part that holds any of them."""

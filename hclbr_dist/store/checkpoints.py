@@ -1,7 +1,6 @@
 """Checkpoints: the tables, their optimiser and the loop's state, which open at any worker count."""
 
 import uuid
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -104,13 +103,19 @@ class Checkpoints:
             say(f"{name} is skipped: {problem}")
         return problem
 
+    def written(self) -> list[str]:
+        """The checkpoints whose writing was finished, oldest first."""
+        entries = self.folder.children() if self._team.leads else ()
+        return self._team.agree([e.name for e in entries if e.name.startswith("step-") and (e / INDEX).exists()])
+
     def restore(self, tables: Tables) -> LoopState | None:
         """Load the newest checkpoint that is whole on every worker."""
-        states = {}
-        for entry in self.folder.children() if self._team.leads else ():
-            if entry.name.startswith("step-") and (entry / INDEX).exists():
-                with suppress(Damaged, TypeError):
-                    states[entry.name] = LoopState(**Arrays(entry).facts)
+        states, written = {}, self.written()
+        for name in written if self._team.leads else ():
+            try:
+                states[name] = LoopState(**Arrays(self.folder / name).facts)
+            except (Damaged, TypeError):
+                say(f"{name} is skipped: its {INDEX} is damaged.")
         states = self._team.agree(states)
         self._kept = {name: state.best for name, state in states.items()}
         for name, state in reversed(states.items()):
@@ -119,6 +124,6 @@ class Checkpoints:
             if not self._problem(name, tables, with_optimiser=True):
                 return state
             del self._kept[name]
-        if states:
+        if written:
             raise InputError(f"No checkpoint in {self.folder} is whole. Remove that folder to train from the start.")
         return None

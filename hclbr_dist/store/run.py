@@ -16,6 +16,7 @@ RECORD = "run.json"
 METRICS = "metrics.json"
 SCORER = "scorer.json"
 RESULTS = "results"
+INHERITED = "inherited"
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,11 @@ class Snapshot:
 
     @cached_property
     def bundle_vectors(self) -> Tensor | None:
-        return torch.from_numpy(self.arrays.whole("bundle_vectors")) if "bundle_vectors" in self.arrays else None
+        if "bundle_vectors" not in self.arrays:
+            return None
+        # Every ranking reads all of them, so checking costs little more.
+        self.arrays.verify("bundle_vectors")
+        return torch.from_numpy(self.arrays.whole("bundle_vectors"))
 
     @cached_property
     def _users_with_vectors(self) -> np.ndarray | None:

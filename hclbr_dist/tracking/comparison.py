@@ -9,11 +9,13 @@ from data_prep.errors import InputError
 from data_prep.storage import PathLike
 from hclbr_dist.ranking import metrics
 from hclbr_dist.ranking.evaluation import SERVED
-from hclbr_dist.ranking.rescoring import score_together, stored_results
+from hclbr_dist.ranking.rescoring import head_start, score_together, stored_results
 from hclbr_dist.store.run import Run
 from hclbr_dist.tracking.text import SHOWN, table
 
 COMPARED = ("recall@20", "ndcg@20")
+# A run that has trained on more of the others' validation pairs than this has had more data than they.
+FAIR_HEAD_START = 0.1
 
 
 @dataclass
@@ -25,6 +27,8 @@ class Comparison:
     reports: list[dict[str, Any]]
     # For each later run, its mean difference from the first and the 95% interval; None on another test set.
     differences: list[dict[str, tuple[float, float, float]] | None]
+    # The share of the others' validation pairs that a run has trained on, where that is unfair to them.
+    head_starts: dict[str, float]
 
     def worse(self) -> list[str]:
         """The runs whose NDCG@20 is below the first's by more than chance."""
@@ -60,6 +64,10 @@ class Comparison:
             "Pass --dataset to score both on one."
             for name, found in zip(self.names[1:], self.differences, strict=True)
             if found is None
+        ] + [
+            f"{name} has trained on {share:.0%} of the pairs that this dataset's runs held out for validation, which "
+            "favours it. Prepare the dataset with --validation-from set to where that run's data ends."
+            for name, share in self.head_starts.items()
         ]
 
     def __str__(self) -> str:
@@ -69,7 +77,8 @@ class Comparison:
 def compare(runs: Sequence[PathLike], dataset: PathLike | None = None) -> Comparison:
     """Compare runs with the first, on their stored test results or on one dataset's."""
     opened = [Run.open(run) for run in runs]
-    results = list(map(stored_results, opened)) if dataset is None else score_together(opened, Dataset.open(dataset))
+    data = None if dataset is None else Dataset.open(dataset)
+    results = score_together(opened, data) if data else list(map(stored_results, opened))
     names = [run.location.name for run in opened]
     if len(set(names)) < len(names):
         names = [str(run.location) for run in opened]
@@ -88,4 +97,9 @@ def compare(runs: Sequence[PathLike], dataset: PathLike | None = None) -> Compar
             {name: (float(gaps[name].mean()), *metrics.paired_interval(gaps[name])) for name in COMPARED}
         )
     reports = [run.metrics() | result.report for run, result in zip(opened, results, strict=True)]
-    return Comparison(names, settings, reports, differences)
+    head_starts = {}
+    if data and any(run.fingerprint == data.fingerprint for run in opened):
+        for name, run in zip(names, opened, strict=True):
+            if run.fingerprint != data.fingerprint and (share := head_start(run, data)) > FAIR_HEAD_START:
+                head_starts[name] = share
+    return Comparison(names, settings, reports, differences, head_starts)

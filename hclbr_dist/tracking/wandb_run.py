@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from data_prep.progress import say
 from data_prep.storage import Location
+from hclbr_dist.ranking.metrics import DECIDING
 from hclbr_dist.store.run import Run
 
 CONNECT_SECONDS, FINISH_SECONDS = 20, 60
@@ -34,7 +35,8 @@ def chosen_mode(setting: str | None) -> Literal["online", "offline", "disabled"]
 def check_login(setting: str | None) -> tuple[bool, str]:
     """Whether runs will be logged as `wandb_mode` asks, and how."""
     if (mode := chosen_mode(setting)) != "online":
-        return setting != "online", f"runs will be {mode}; set WANDB_API_KEY on the nodes to go online"
+        asked = setting or os.environ.get("WANDB_MODE")
+        return asked != "online", f"runs will be {mode}; set WANDB_API_KEY on the nodes to go online"
     import wandb
 
     try:
@@ -43,11 +45,17 @@ def check_login(setting: str | None) -> tuple[bool, str]:
         return False, f"the credentials do not work ({error})"
 
 
+def _how_to_upload(folder: Location) -> str:
+    if folder.is_local:
+        return f"W&B is offline. To upload: wandb sync {shlex.quote(folder.path)}/offline-run-*"
+    return f"W&B is offline. To upload, download {folder} when the job has ended: wandb sync wandb/offline-run-*"
+
+
 class Tracker:
     """W&B runs on a thread of its own, so that neither its start-up nor an outage holds training up."""
 
     def __init__(self, run: Run, active: bool = True) -> None:
-        self._run, self._config = run, run.config
+        self._run, self._config, self._best_score = run, run.config, -1.0
         self._calls: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="wandb", daemon=True)
         self._mode = chosen_mode(self._config.wandb_mode) if active else "disabled"
@@ -56,6 +64,21 @@ class Tracker:
 
     def log(self, row: dict[str, float]) -> None:
         self._calls.put(lambda run: run.log(row))
+        self._note_if_best(row)
+
+    def resume(self, history: list[dict[str, float]]) -> None:
+        """Offline files reach a remote RUN only when a job ends, so a killed job's validations are sent again."""
+        lost = self._mode == "offline" and not self._run.location.is_local
+        for row in history:
+            (self.log if lost else self._note_if_best)(row)
+
+    def _note_if_best(self, row: dict[str, float]) -> None:
+        """So that a run which is pruned or stopped has a summary too."""
+        if (score := row.get(f"validation/{DECIDING}", -1.0)) > self._best_score:
+            self._best_score = score
+            best = {name.replace("validation/", "best/"): row[name] for name in row if name.startswith("validation/")}
+            best |= {"best_step": row["step"], "best_epoch": row["epoch"]}
+            self._calls.put(lambda run: run.summary.update(best))
 
     def summarise(self, metrics: dict[str, Any], shareable: list[Location]) -> None:
         """Final figures, under the same names for every model."""
@@ -144,8 +167,7 @@ class Tracker:
                     self._mode = "offline"
                     self._forget_failed_start()
                     run = self._start(folder)
-                offline = f"W&B is offline. To upload: wandb sync {shlex.quote(str(place / 'wandb'))}/offline-run-*"
-                say(offline if self._mode == "offline" else f"W&B: {run.url}")
+                say(_how_to_upload(place / "wandb") if self._mode == "offline" else f"W&B: {run.url}")
                 while call := self._calls.get():
                     call(run)
                 for file in Location.of(scratch).files() if self._mode == "offline" else ():

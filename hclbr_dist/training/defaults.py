@@ -35,7 +35,8 @@ def settle(config: Config, dataset: Dataset, workers: int) -> Config:
         "plan": plan,
         "tables": tables,
         "epochs": max(FEWEST_EPOCHS, math.ceil(FEWEST_STEPS / steps_per_epoch)),
-        "learning_rate": 3e-3,
+        # Tables that are nearly trained lose more to a high rate's noise than they gain from its pace.
+        "learning_rate": 9e-4 if config.init_from else 3e-3,
         # The loss is a mean, so each pair's pull on a row weakens as the data grows; decay must weaken too.
         "weight_decay": max(8e-5 * growth**-0.75, 1e-6),
         "ucl_weight": min(0.012 * growth**0.5, 0.03) * (2 if config.ucl_directions == "item_to_bundle" else 1),

@@ -1,5 +1,6 @@
 """What happens before and after the workers run: checks, the RUN's record and its lock."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -81,14 +82,18 @@ class InProcess:
 
 def run_job(dataset: Dataset, where: PathLike, asked: Config, launcher: Launcher) -> dict[str, Any]:
     from hclbr_dist.ranking.catalogue import check_cecf_columns
-    from hclbr_dist.training.warm_start import earlier_runs
+    from hclbr_dist.training.warm_start import earlier_run
 
     location = Location.of(where)
     if asked.init_from and "://" not in asked.init_from:
         asked = replace(asked, init_from=str(Location.of(asked.init_from)))
+    if re.match(r"\w+://[^/]*:.*@", asked.init_from or ""):
+        raise InputError("init_from holds a password, and settings are stored and logged. Put it in the environment.")
     check_cecf_columns(dataset, asked)
-    earlier_runs(asked)
-    config = _continuing(asked, Run.earlier(location, dataset, asked))
+    # Once a warm start is under way, it no longer needs the run that it started from.
+    if not (earlier := Run.earlier(location, dataset, asked)):
+        earlier_run(asked)
+    config = _continuing(asked, earlier)
     placement = launcher.place(config)
     config = placement.applied_to(settle(config, dataset, placement.workers))
     check_fits(

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from data_prep.dataset import Dataset, Split
-from data_prep.errors import Diverged, InputError
+from data_prep.errors import Diverged, InputError, Pruned
 from data_prep.progress import Progress, say
 from hclbr_dist.graph.inference import Inference
 from hclbr_dist.graph.shards import EVERYTHING, TRAINING, Shard
@@ -19,18 +19,19 @@ from hclbr_dist.ranking.catalogue import write_catalogue
 from hclbr_dist.ranking.choosing import choose
 from hclbr_dist.ranking.evaluation import evaluate_on, identity, joined, sampling
 from hclbr_dist.ranking.heldout import HeldOut
+from hclbr_dist.ranking.seen import Inherited
 from hclbr_dist.ranking.state import State
 from hclbr_dist.sharding.tables import Tables
 from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.arrays import ArrayWriter
 from hclbr_dist.store.checkpoints import Checkpoints, LoopState, read_tables, write_tables
-from hclbr_dist.store.run import RESULTS, SCORER, Run
+from hclbr_dist.store.run import INHERITED, RESULTS, SCORER, Run
 from hclbr_dist.tracking.phases import Phases
 from hclbr_dist.tracking.wandb_run import Tracker
 from hclbr_dist.training.loop import RATE_CUT, STEPS_PER_ROUND, Listener, Loop
 from hclbr_dist.training.snapshots import write_snapshot
 from hclbr_dist.training.stepper import Stepper, make_tables
-from hclbr_dist.training.warm_start import copy_rows, earlier_runs
+from hclbr_dist.training.warm_start import earlier_run, start_from
 
 # The refit sees this share of the pairs that the best tables saw, and a whole pass if that is short.
 REFIT_SHARE, SHORT_PASS_STEPS = 0.25, 500
@@ -41,8 +42,11 @@ def run_worker(dataset: Dataset, run: Run, team: Team, listener: Listener | None
     tracker, succeeded = Tracker(run, active=team.leads), False
     try:
         report = _Pipeline(dataset, run, team, tracker, listener).run()
-        succeeded = True
+        succeeded = "failure" not in report
         return report
+    except Pruned:
+        succeeded = True
+        raise
     finally:
         tracker.finish(succeeded)
 
@@ -55,7 +59,9 @@ class _Pipeline:
         self.config = replace(
             config, precision=config.precision or ("bfloat16" if all(team.gather(fast)) else "float32")
         )
-        self.earlier = earlier_runs(config)
+        self.checkpoints = Checkpoints(run.location / "checkpoints", team)
+        resuming = bool(self.checkpoints.written()) and team.agree(Inherited.is_in(run.location))
+        self.earlier = None if resuming else earlier_run(config)
         self.model = run.location / team.agree(f"model-{uuid.uuid4().hex[:12]}")
         self.state, self.failure = LoopState(), ""
 
@@ -63,9 +69,10 @@ class _Pipeline:
         dataset, config, team = self.dataset, self.config, self.team
         assert config.validation_users and config.test_users
         with self.phases("loading"):
-            validation = HeldOut.read(dataset, Split.VALIDATION, config.validation_users, team, self.earlier)
-            test = HeldOut.read(dataset, Split.TEST, config.test_users, team, self.earlier)
-        if self.earlier and not validation.population:
+            seen = [self._inherit()] if config.init_from else []
+            validation = HeldOut.read(dataset, Split.VALIDATION, config.validation_users, team, seen)
+            test = HeldOut.read(dataset, Split.TEST, config.test_users, team, seen)
+        if seen and not validation.population:
             raise InputError(
                 f"init_from's run has seen every validation pair of {dataset.location}. Prepare it with "
                 "--validation-from set to where that run's data ends."
@@ -99,6 +106,16 @@ class _Pipeline:
         team.gather(None)
         return report
 
+    def _inherit(self) -> Inherited:
+        """The RUN keeps these pairs for resuming, and the model for whoever scores it or starts from it."""
+        place = self.job.location
+        if self.earlier:
+            Inherited.write(place, self.earlier, self.dataset, self.team)
+        for file in (place / INHERITED).files() if self.team.leads else ():
+            file.copy_to(copy := self.model / INHERITED / file.name)
+            copy.sync()
+        return Inherited(place)
+
     def _say(self, message: str) -> None:
         if self.team.leads:
             say(message)
@@ -116,15 +133,16 @@ class _Pipeline:
 
     def _train(self, tables: Tables, validation: HeldOut) -> Inference:
         """Leave the best tables loaded."""
-        shard, checkpoints = self._shard(TRAINING), Checkpoints(self.job.location / "checkpoints", self.team)
+        shard, checkpoints = self._shard(TRAINING), self.checkpoints
         with self.phases("loading"):
             if restored := checkpoints.restore(tables):
                 self.state = restored
                 self._say(f"Resuming from step {restored.step:,}")
+                self.tracker.resume(restored.history)
             else:
                 tables.initialise(self.config.seed)
-                for run in self.earlier:
-                    copy_rows(run, self.dataset, tables)
+                if self.earlier:
+                    start_from(self.earlier, self.dataset, shard, tables, self.config)
         try:
             Loop(shard, tables, validation, checkpoints, self.config, self.team, self.phases).run(
                 self.state, self._hear
@@ -198,5 +216,5 @@ class _Pipeline:
                 progress.advance(len(some))
                 if not math.isfinite(losses["total"]):
                     self.failure = "The loss stopped being finite in the refit. Use refit=false in a new RUN."
-                    read_tables(self.job.location / "checkpoints" / self.state.best, tables)
+                    read_tables(self.checkpoints.folder / self.state.best, tables)
                     return

@@ -1,5 +1,6 @@
 """Training steps, one after another, on one worker of a team."""
 
+import time
 from collections.abc import Iterator
 
 import torch
@@ -16,6 +17,11 @@ from hclbr_dist.ops.rows import Rows
 from hclbr_dist.sharding.tables import ReplicatedTables, ShardedTables, Tables
 from hclbr_dist.sharding.team import Team
 
+# Steps are stuck once they have taken this long, and this many times as long as the last ones did.
+STUCK_SECONDS, STUCK_SLOWDOWN = 90, 5
+# What is allowed for until some have been timed. It covers compiling the kernels.
+FIRST_STEP_SECONDS = 30.0
+
 
 def make_tables(counts: dict[str, int], config: Config, team: Team) -> Tables:
     if config.tables == "replicated":
@@ -28,6 +34,7 @@ class Stepper:
         self._tables, self._config, self._team = tables, config, team
         self.batches = Batches(shard, config, team)
         self.planner = Planner(shard, tables, config, team.with_own_group() if config.plan == "sampled" else team)
+        self._step_seconds = FIRST_STEP_SECONDS
         self.pairs_per_step = config.batch_size * team.size
         self.pair_count = int(shard.graphs["bundle_view"].degrees[: shard.ownership.counts["user"]].sum())
 
@@ -65,10 +72,12 @@ class Stepper:
     def run(self, steps: range, pairs_seen: int, rate: float) -> dict[str, float]:
         """Take some steps, counted from 0. Returns each loss term's mean over them and over the workers."""
         assert self._config.weight_decay is not None
-        history = []
-        for number, step in zip(steps, self._planned(steps, pairs_seen), strict=True):
-            terms = self.differentiate(step)
-            self._tables.update(step.ticket, number + 1, rate, self._config.weight_decay)
-            history.append(torch.stack(list(terms.values())))
-        means = self._team.sum(torch.stack(history).mean(0).cpu().numpy()) / self._team.size
+        history, started = [], time.monotonic()
+        with self._team.deadline(max(STUCK_SECONDS, STUCK_SLOWDOWN * self._step_seconds * len(steps))):
+            for number, step in zip(steps, self._planned(steps, pairs_seen), strict=True):
+                terms = self.differentiate(step)
+                self._tables.update(step.ticket, number + 1, rate, self._config.weight_decay)
+                history.append(torch.stack(list(terms.values())))
+            means = self._team.sum(torch.stack(history).mean(0).cpu().numpy()) / self._team.size
+        self._step_seconds = (time.monotonic() - started) / len(steps)
         return dict(zip(terms, means.tolist(), strict=True))

@@ -5,20 +5,30 @@ import torch
 
 from data_prep.dataset import KINDS, Dataset
 from data_prep.errors import InputError
+from data_prep.hashing import uniform
 from data_prep.idmap import UNKNOWN
 from hclbr_dist.config import Config
+from hclbr_dist.graph.inference import Inference
+from hclbr_dist.graph.shards import Shard
 from hclbr_dist.ranking.catalogue import Catalogue
 from hclbr_dist.sharding.tables import Tables
 from hclbr_dist.store.arrays import Arrays
 from hclbr_dist.store.run import Run
 
 ROWS_AT_ONCE = 1 << 18
+ROWS_FITTED, RIDGE = 50_000, 3.0
+# The graphs in which each kind has neighbours, and their kind.
+NEIGHBOURS = {
+    "user": (("bundle_view", "bundle"), ("item_view", "item")),
+    "bundle": (("bundle_view", "user"), ("pooling", "item")),
+    "item": (("item_view", "user"),),
+}
 
 
-def earlier_runs(config: Config) -> list[Run]:
+def earlier_run(config: Config) -> Run | None:
     """The run that these settings start from, if any, once it is known to suit them."""
     if config.init_from is None:
-        return []
+        return None
     run = Run.open(config.init_from)
     if not (run.model_folder / "tables").exists() or not config.has_embeddings:
         raise InputError(f"init_from={config.init_from} needs embeddings in both runs. Remove the setting.")
@@ -26,17 +36,57 @@ def earlier_runs(config: Config) -> list[Run]:
         raise InputError(
             f"{run.location} has embedding_size={run.config.embedding_size}. Use that size to start from it."
         )
-    return [run]
+    return run
 
 
-def copy_rows(run: Run, dataset: Dataset, tables: Tables) -> None:
-    """Overwrite the rows of IDs that the run knew. New IDs keep their random start."""
+def start_from(run: Run, dataset: Dataset, shard: Shard, tables: Tables, config: Config) -> None:
+    """Copy the rows of IDs that the run knew, and predict the others from their neighbours."""
     ids, stored = Catalogue(run.model_folder).ids, Arrays(run.model_folder / "tables")
+    is_new = {}
     for kind in KINDS:
+        stored.verify(f"{kind}.values")
         own, new_ids = tables.ownership.numbers(kind), dataset.id_map(kind)
+        is_new[kind] = np.empty(len(own), bool)
         for first in range(0, len(own), ROWS_AT_ONCE):
             part = own[first : first + ROWS_AT_ONCE]
             theirs = ids[kind].numbers_from(new_ids, np.arange(part.start, part.stop))
+            is_new[kind][first : first + len(part)] = theirs == UNKNOWN
             known = np.flatnonzero(theirs != UNKNOWN)
             rows = torch.from_numpy(stored.take(f"{kind}.values", theirs[known]))
             tables.values[tables.ownership.rows(kind, part)][known] = rows.to(tables.device)
+    for kind in KINDS:
+        _predict_new_rows(kind, is_new[kind], shard, tables, Inference(shard, tables, config))
+
+
+def _predict_new_rows(kind: str, is_new: np.ndarray, shard: Shard, tables: Tables, inference: Inference) -> None:
+    """A trained row is nearly a linear function of its neighbours' rows, so fit that on known IDs and apply it.
+
+    The prediction is added to the random start, which keeps IDs with the same neighbours apart.
+    """
+    team, held, own = shard.ownership.team, tables.ownership.numbers(kind), shard.ownership.numbers(kind)
+    # Replicated tables hold more rows than a sampled plan's worker has neighbours for.
+    values, is_new = tables.values[tables.ownership.rows(kind)], is_new[own.start - held.start :][: len(own)]
+
+    def features(places: np.ndarray) -> np.ndarray:
+        columns = [np.ones((len(places), 1), np.float32)]
+        for graph, neighbour_kind in NEIGHBOURS[kind]:
+            around = inference.neighbourhood(graph, places + shard.ownership.rows(kind).start, neighbour_kind)
+            size = np.log1p(shard.graphs[graph].degrees[shard.ownership.nodes(kind)][places], dtype=np.float32)[:, None]
+            columns += [direction := around.cpu().numpy(), direction * size, size, size**2]
+        return np.hstack(columns)
+
+    new, known = np.flatnonzero(is_new), np.flatnonzero(~is_new)
+    if not (most_new := max(team.gather(len(new)))):
+        return
+    # Well-connected rows are few and long, and matter most, so they are all among the examples.
+    degrees = shard.graphs[NEIGHBOURS[kind][0][0]].degrees[shard.ownership.nodes(kind)][known]
+    chances = np.sqrt(1.0 + degrees)
+    known = known[uniform(known + own.start) * sum(team.gather(chances.sum())) < ROWS_FITTED * chances]
+    inputs, targets = features(known).astype(np.float64), values[known + own.start - held.start].cpu().numpy()
+    normal = team.sum(inputs.T @ inputs) + RIDGE * np.eye(inputs.shape[1])
+    weights = np.linalg.solve(normal, team.sum(inputs.T @ targets)).astype(np.float32)
+    for first in range(0, most_new, ROWS_AT_ONCE):
+        part = new[first : first + ROWS_AT_ONCE]
+        predicted = [(part + own.start, features(part) @ weights)]
+        for numbers, rows in team.gather(predicted[0]) if tables.ownership.team.size < team.size else predicted:
+            values[numbers - held.start] += torch.from_numpy(rows).to(tables.device)
