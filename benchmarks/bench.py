@@ -1,11 +1,12 @@
 """What every benchmark shares: datasets by name, and commands timed with their memory."""
 
+import argparse
 import json
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+import torch
 
 import hclbr_dist as api
 from data_prep.dataset import Dataset
@@ -85,6 +87,19 @@ class Bench:
     data: Path
     peer: Path
     work: Path
+    device: str = "cpu"
+
+    @property
+    def team(self) -> Team:
+        return Team(device=torch.device(self.device))
+
+    def record(self, name: str, figures: dict[str, Any]) -> None:
+        """Print some figures, and keep them in WORK/results.jsonl."""
+        rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
+        print(line := json.dumps({"benchmark": name} | rounded), flush=True)
+        self.work.mkdir(parents=True, exist_ok=True)
+        with open(self.work / "results.jsonl", "a") as results:
+            print(line, file=results)
 
     def source(self, name: str) -> Path:
         if name not in SHAPES:
@@ -128,7 +143,8 @@ class Trainer(NamedTuple):
 
     @classmethod
     def of(cls, dataset: Dataset, team: Team | None = None, **settings: Any) -> "Trainer":
-        team, precision = team or Team(), "bfloat16" if has_fast_bfloat16() else "float32"
+        team = team or Team()
+        precision = "bfloat16" if has_fast_bfloat16(team.device) else "float32"
         config = settle(Config.of({"precision": precision} | settings), dataset, team.size)
         shard, tables = Shard(dataset, TRAINING, team), make_tables(dataset.counts, config, team)
         tables.initialise(config.seed)
@@ -141,6 +157,25 @@ class Trainer(NamedTuple):
 
 
 def seconds(work: Callable[[], object]) -> float:
+    """With the time that a GPU takes to finish it."""
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
     started = time.perf_counter()
     work()
+    wait()
     return time.perf_counter() - started
+
+
+def command_line(program: str, benchmarks: Mapping[str, Callable[[Bench], Figures]]) -> argparse.ArgumentParser:
+    def known(name: str) -> str:
+        if name not in benchmarks:
+            raise argparse.ArgumentTypeError(f"there is no benchmark named {name}")
+        return name
+
+    listing = "\n".join(f"  {name:20}{function.__doc__}" for name, function in benchmarks.items())
+    parser = argparse.ArgumentParser(program, epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", type=known, metavar="NAME", help="which to run (default: all)")
+    parser.add_argument("--data", type=Path, required=True, help="the folder of public datasets")
+    parser.add_argument("--peer", type=Path, required=True, help="a checkout of github.com/mysbupt/CrossCBR")
+    parser.add_argument("--work", type=Path, required=True, help="a scratch folder")
+    return parser

@@ -6,7 +6,6 @@ import io
 import itertools
 import sys
 import tempfile
-import time
 import types
 import warnings
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ import torch
 import yaml
 from torch.utils.data import DataLoader
 
+from benchmarks.bench import seconds
 from data_prep.dataset import Dataset, Split, ends
 
 FILES = {
@@ -41,7 +41,7 @@ def _write_its_layout(dataset: Dataset, folder: Path) -> None:
 class CrossCBR:
     """The peer on one of our datasets, with its authors' settings for the benchmark named `like`."""
 
-    def __init__(self, checkout: Path, dataset: Dataset, like: str) -> None:
+    def __init__(self, checkout: Path, dataset: Dataset, like: str, device: str = "cpu") -> None:
         sys.path.insert(0, str(checkout))
         # Its training script imports TensorBoard, which nothing timed here uses.
         unused = types.ModuleType("torch.utils.tensorboard")
@@ -51,7 +51,7 @@ class CrossCBR:
         listed = yaml.safe_load((checkout / "config.yaml").read_text())[like]
         self.conf = listed | {key[:-1]: value[0] for key, value in listed.items() if isinstance(value, list)}
         self.conf |= {f"num_{kind}s": count for kind, count in dataset.counts.items()}
-        self.conf |= {"dataset": like, "device": torch.device("cpu")}
+        self.conf |= {"dataset": like, "device": torch.device(device)}
         warnings.simplefilter("ignore")
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             _write_its_layout(dataset, Path(folder) / like)
@@ -63,7 +63,7 @@ class CrossCBR:
         self.conf = self._published | changes
         torch.manual_seed(0)
         np.random.seed(0)
-        self.model = self._script.CrossCBR(self.conf, self._data.graphs)
+        self.model = self._script.CrossCBR(self.conf, self._data.graphs).to(self.conf["device"])
         self._optimiser = torch.optim.Adam(self.model.parameters(), self.conf["lr"], weight_decay=self.conf["l2_reg"])
 
     def _steps(self, loader_workers: int) -> Iterator[None]:
@@ -72,6 +72,7 @@ class CrossCBR:
         loader = DataLoader(self._data.bundle_train_data, size, True, num_workers=loader_workers, drop_last=True)
         for step, batch in enumerate(loader, 1):
             self._optimiser.zero_grad()
+            batch = [part.to(self.conf["device"]) for part in batch]
             ranking, contrast = self.model(batch, ED_drop=self.conf["aug_type"] == "ED" and step == len(loader))
             (ranking + self.conf["c_lambda"] * contrast).backward()
             self._optimiser.step()
@@ -79,9 +80,9 @@ class CrossCBR:
 
     def epoch_seconds(self, loader_workers: int = 0, most_steps: int | None = None) -> float:
         """One epoch, or its first steps scaled up. That leaves out its redrawing of the graphs."""
-        started = time.perf_counter()
-        steps = sum(1 for _ in itertools.islice(self._steps(loader_workers), most_steps))
-        return (time.perf_counter() - started) * self.steps_per_epoch / steps
+        steps = min(most_steps or self.steps_per_epoch, self.steps_per_epoch)
+        taken = seconds(lambda: sum(1 for _ in itertools.islice(self._steps(loader_workers), most_steps)))
+        return taken * self.steps_per_epoch / steps
 
     def evaluate(self, split: Split, loader_workers: int = 0) -> dict[str, float]:
         users = self._data.bundle_val_data if split == Split.VALIDATION else self._data.bundle_test_data

@@ -2,19 +2,20 @@
 
 import math
 import statistics
+from collections import Counter
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from benchmarks.bench import Bench, Figures, Trainer, seconds
 from benchmarks.crosscbr import CrossCBR
 from data_prep.dataset import Split
+from hclbr_dist.graph.planner import Step
 from hclbr_dist.model.losses import loss_terms, total_loss
 from hclbr_dist.model.views import Blocks, Views, views
 from hclbr_dist.ops.aggregate import Block
-from hclbr_dist.ops.rows import Rows, allocate
+from hclbr_dist.ops.rows import Rows, zeros
 from hclbr_dist.ranking.heldout import HeldOut
 from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.checkpoints import Checkpoints
@@ -104,58 +105,63 @@ def time_to_accuracy(bench: Bench) -> Figures:
         }
 
 
-def _peak_rates(dtype: torch.dtype, rows: int) -> tuple[float, float]:
-    """This machine's bytes a second through a table of this size, and its arithmetic a second."""
-    table, other, square = allocate(rows, 64).fill_(1), allocate(rows, 64).fill_(1), torch.ones(2048, 2048, dtype=dtype)
-    stream = min(seconds(lambda: table.add_(other)) for _ in range(20))
-    return 3 * table.nbytes / stream, 2 * 2048**3 / min(seconds(lambda: square @ square) for _ in range(5))
+def _peak_rates(dtype: torch.dtype, rows: int, device: torch.device) -> tuple[float, float]:
+    """The device's bytes a second through a table of this size, and its arithmetic a second."""
+    side, repeats = (2048, 1) if device.type == "cpu" else (8192, 20)
+    table, other = (zeros(rows, 64, device).normal_() for _ in range(2))
+    square = torch.randn(side, side, dtype=dtype, device=device)
+    stream = min(seconds(lambda: [table.add_(other) for _ in range(repeats)]) for _ in range(20)) / repeats
+    return 3 * table.nbytes / stream, 2 * side**3 / min(seconds(lambda: square @ square) for _ in range(5))
 
 
 def _through_the_views(blocks: Blocks, rows: Rows) -> torch.Tensor:
     return torch.stack([view.values.sum() for view in views(rows, blocks, True) if view]).sum()
 
 
+def _edges_and_rows(trainer: Trainer, blocks: Blocks) -> tuple[int, int]:
+    if not isinstance(blocks.pooling, Block):
+        return sum(len(graph.neighbours) for graph in trainer.shard.graphs.values()), len(trainer.tables.values)
+    assert blocks.item_view
+    every = [b for b in (*blocks.bundle_view.layers, *blocks.item_view.layers, blocks.pooling) if isinstance(b, Block)]
+    return sum(int(b.lists.lengths.sum()) for b in every), sum(len(b.lists.starts) for b in every)
+
+
+def step_against_floors(trainer: Trainer, count: int = 100) -> dict[str, Any]:
+    whole, spent = trainer.step_seconds(count), Counter[str]()
+    config, tables, steps = trainer.config, trainer.tables, trainer.stepper.planned(range(count), 0)
+    step: list[Step] = []
+
+    def losses(fixed: list[torch.Tensor]) -> None:
+        given = Views(*(Rows.of(values, tables.workspace) for values in fixed))
+        total_loss(loss_terms(given, step[-1].batch, config), config).backward()
+
+    for number in range(count):
+        times = {"batch and blocks": seconds(lambda: step.append(next(steps)))}
+        blocks = step[-1].blocks
+        times["propagation"] = seconds(partial(tables.differentiate, None, partial(_through_the_views, blocks)))
+        times["optimiser"] = seconds(partial(tables.update, None, number + 1, 0.0, 0.0))
+        tables.workspace.reset()
+        fixed = [view.values.clone().requires_grad_() for view in views(Rows.of(tables.values), blocks, True) if view]
+        spent.update(times | {"losses": seconds(partial(losses, fixed))})
+        del step[:-1]
+    edges, rows = _edges_and_rows(trainer, blocks)
+    users, positives = len(step[-1].batch.users.rows), len(step[-1].batch.positives.rows)
+    bandwidth, arithmetic = _peak_rates(getattr(torch, str(config.precision)), len(tables.values), tables.device)
+    least = {
+        # An edge reads a row forward, and reads and writes one backward. Adam reads and writes four tables.
+        "propagation": 256 * (3 * edges + 4 * rows) / bandwidth,
+        "losses": 3 * 2 * 64 * (users**2 + positives**2 + 2 * users * config.scl_negatives) / arithmetic,
+        "optimiser": 8 * tables.values.nbytes / bandwidth,
+    }
+    return {"step_ms": 1e3 * whole, "gb_per_s": bandwidth / 1e9, "gflops": arithmetic / 1e9} | {
+        phase: {"ms": 1e3 * taken / count, "floor_ms": 1e3 * least.get(phase, 0)} for phase, taken in spent.items()
+    }
+
+
 def floors(bench: Bench) -> Figures:
     """Milliseconds in each phase of a step, and the least that its bytes or arithmetic allow."""
     for name in ("Youshu", "NetEase-subset"):
-        trainer, steps = Trainer.of(bench.dataset(name)), 100
-        whole = trainer.step_seconds(steps)
-        config, tables, stepper, phases = trainer.config, trainer.tables, trainer.stepper, Phases()
-        for number in range(steps):
-            with phases("batch and blocks"):
-                step = stepper.planner.plan(stepper.batches.draw(number, number * config.batch_size), number, 0)
-            with phases("propagation"):
-                tables.differentiate(None, partial(_through_the_views, step.blocks))
-            with phases("optimiser"):
-                tables.update(None, number + 1, 0.0, 0.0)
-            tables.workspace.reset()
-            fixed = [
-                view.values.clone().requires_grad_()
-                for view in views(Rows.of(tables.values), step.blocks, True)
-                if view
-            ]
-            with phases("losses"):
-                given = Views(*(Rows.of(values, tables.workspace) for values in fixed))
-                total_loss(loss_terms(given, step.batch, config), config).backward()
-        assert step.blocks.item_view
-        blocks = [
-            b
-            for b in (*step.blocks.bundle_view.layers, *step.blocks.item_view.layers, step.blocks.pooling)
-            if isinstance(b, Block)
-        ]
-        edges, rows = sum(int(b.lists.lengths.sum()) for b in blocks), sum(len(b.lists.starts) for b in blocks)
-        users, positives = step.batch.user_count, len(np.unique(step.batch.positive))
-        bandwidth, arithmetic = _peak_rates(getattr(torch, str(config.precision)), len(tables.values))
-        spent = {phase: total / steps for phase, total in phases.seconds.items()}
-        least = {
-            # An edge reads a row forward, and reads and writes one backward. Adam reads and writes four tables.
-            "propagation": 256 * (3 * edges + 4 * rows) / bandwidth,
-            "losses": 3 * 2 * 64 * (users**2 + positives**2 + 2 * users * config.scl_negatives) / arithmetic,
-            "optimiser": 8 * tables.values.nbytes / bandwidth,
-        }
-        yield {"data": name, "step_ms": 1e3 * whole, "gb_per_s": bandwidth / 1e9, "gflops": arithmetic / 1e9} | {
-            phase: {"ms": 1e3 * taken, "floor_ms": 1e3 * least.get(phase, 0)} for phase, taken in spent.items()
-        }
+        yield {"data": name} | step_against_floors(Trainer.of(bench.dataset(name)))
 
 
 BENCHMARKS = (epoch, evaluation, time_to_accuracy, floors)

@@ -23,15 +23,17 @@ def step_growth(bench: Bench) -> Figures:
     yield {"step_ms": times, "ratio": times["reference"] / times["tenth"]}
 
 
-def stock_recipe(bench: Bench) -> Figures:
-    """Pairs a second beside DGL's stock recipe, with equal batch, fan-outs and cores."""
-    dataset = bench.dataset("43M")
-    trainer = Trainer.of(dataset)
+def against_stock_recipe(dataset: Dataset, trainer: Trainer) -> dict[str, float]:
     ours = trainer.config.batch_size / trainer.step_seconds(150, 20)
-    stock = StockRecipe(dataset, trainer.config)
+    stock = StockRecipe(dataset, trainer.config, trainer.tables.device)
     times = [seconds(stock.step) for _ in range(25)][5:]
     theirs = trainer.config.batch_size * len(times) / sum(times)
-    yield {"ours": ours, "stock": theirs, "ratio": ours / theirs}
+    return {"ours": ours, "stock": theirs, "ratio": ours / theirs}
+
+
+def stock_recipe(bench: Bench) -> Figures:
+    """Pairs a second beside DGL's stock recipe, with equal batch, fan-outs and cores."""
+    yield against_stock_recipe(dataset := bench.dataset("43M"), Trainer.of(dataset))
 
 
 def _peak_bytes() -> int:

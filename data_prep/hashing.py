@@ -7,6 +7,7 @@ import numpy as np
 
 # The same value as `id_keys`, in DuckDB.
 ID_KEY_SQL = "md5_number_upper({})"
+MIXER = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
 def id_keys(ids: Iterable[str]) -> np.ndarray:
@@ -15,11 +16,15 @@ def id_keys(ids: Iterable[str]) -> np.ndarray:
     return np.frombuffer(b"".join(digests), dtype="<u8")
 
 
+def salt_offset(salt: int) -> int:
+    return (salt + 1) * 0x9E3779B97F4A7C15 % 2**64
+
+
 def scramble(values: np.ndarray, salt: int = 0) -> np.ndarray:
     """SplitMix64: one well-spread uint64 for each integer."""
     mixed = values.astype(np.uint64)
-    mixed += np.uint64((salt + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+    mixed += np.uint64(salt_offset(salt))
+    for shift, factor in MIXER:
         mixed ^= mixed >> np.uint64(shift)
         mixed *= np.uint64(factor)
     mixed ^= mixed >> np.uint64(31)

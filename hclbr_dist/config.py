@@ -32,6 +32,7 @@ class Config:
     workers: int | None = setting(None, "Training processes: one per GPU, or else one", 1, 4096, may_change=True)
     device: Literal["cpu", "cuda"] | None = setting(None, "cuda where there are GPUs", may_change=True)
     threads: int | None = setting(None, "Cores for each worker", 1, 1024, may_change=True)
+    cuda_graphs: bool = setting(False, "Replay the full plan's step as a CUDA graph. Never yet run", may_change=True)
     seed: int = setting(0, "Decides the first tables, batches, negatives and dropout", 0, 2**31)
 
     epochs: int | None = setting(None, "The most passes over the training pairs", 1, may_change=True)
@@ -188,6 +189,7 @@ class RecommendOptions:
     explain: bool = option(False, "add titles, what each signal added, and the history behind it")
     products: str = option("bundle", "what to recommend; items are ranked by CECF", choices=("bundle", "item"))
     search: str = option("auto", "how to search the bundle vectors", choices=("auto", "exact", "index"))
+    device: str = option("cpu", "where an exact search runs", choices=("cpu", "cuda"))
     allow_unknown: bool = option(False, "serve an audience that is mostly unknown IDs")
 
     def __post_init__(self) -> None:

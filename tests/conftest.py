@@ -6,11 +6,13 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import hclbr_dist as api
 from data_prep.storage import Location
-from tests.helpers import QUICK, free_port
+from hclbr_dist.ops import rows
+from tests.helpers import QUICK, free_port, random_tables, write_source
 
 # Nothing in the tests may reach, or look for, a service outside this machine.
 for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "RAY_ADDRESS", "AWS_PROFILE"):
@@ -29,6 +31,25 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("torch sees no GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """A GPU, or the CPU with its kernels turned off, so that it runs the code that a GPU does."""
+    if request.param == "cpu":
+        monkeypatch.setattr(rows, "KERNEL_DEVICES", ())
+    return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    return api.prepare(write_source(folder / "source", **random_tables(0)), folder / "dataset")
 
 
 @pytest.fixture(scope="session")

@@ -2,68 +2,18 @@ import numpy as np
 import pytest
 import torch
 
-import hclbr_dist as api
-from data_prep.dataset import KINDS, RELATIONS, Split, ends
 from hclbr_dist.config import Config
-from hclbr_dist.graph.inference import Inference
-from hclbr_dist.graph.neighbours import AllNeighbours, EdgeDropout, Request, SampledNeighbours
+from hclbr_dist.graph.augmentation import EdgeDropout
+from hclbr_dist.graph.neighbours import AllNeighbours, Request, SampledNeighbours
 from hclbr_dist.graph.shards import TRAINING, Shard
-from hclbr_dist.model.losses import loss_terms, total_loss
-from hclbr_dist.model.views import views
-from hclbr_dist.ops.rows import Rows
 from hclbr_dist.sharding.team import Team
-from hclbr_dist.training.stepper import Stepper, make_tables
-from tests import reference
-from tests.helpers import random_tables, write_source
-
-EXACT = {"plan": "full", "tables": "replicated", "precision": "float32", "batch_size": 48, "scl_negatives": 8}
-EXACT |= {"ucl_weight": 0.3, "scl_weight": 0.2, "fanouts": [1000], "augmentation": "none"}
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
-    return api.prepare(write_source(folder / "source", **random_tables(0)), folder / "dataset")
-
-
-def one_step(dataset, **settings):
-    config = Config.of(EXACT | settings)
-    shard, tables = Shard(dataset, TRAINING, Team()), make_tables(dataset.counts, config, Team())
-    tables.initialise(0)
-    stepper = Stepper(shard, tables, config, Team())
-    step = stepper.planner.plan(stepper.batches.draw(3, 0), 3, 1)
-    terms = {name: float(value) for name, value in stepper.differentiate(step).items()}
-    return config, shard, tables, step, terms, tables.dense_gradient(step.ticket)
-
-
-def dense_graphs(dataset):
-    graphs = {}
-    for relation in RELATIONS:
-        graphs[relation] = torch.zeros([dataset.counts[kind] for kind in ends(relation)], dtype=torch.float64)
-        for chunk in dataset.edge_chunks(relation, range(len(graphs[relation])), [Split.TRAIN]):
-            graphs[relation][chunk["source"], chunk["target"]] = 1
-    return graphs
+from tests.steps import assert_matches_the_equations, assert_passes_are_fair, one_step
 
 
 @pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize("layers", [0, 1, 2, 3])
 def test_scores_losses_and_gradients_match_the_equations(tiny, layers, normalize):
-    config, shard, tables, step, terms, gradient = one_step(tiny, layers=layers, normalize_layers=normalize)
-    graphs, table = dense_graphs(tiny), tables.values.double().requires_grad_()
-    vectors = reference.views(graphs, *table.split([tiny.counts[kind] for kind in KINDS]), layers, normalize)
-    batch, nodes = step.batch, torch.from_numpy(step.batch.nodes).long()
-    bundles = (nodes[at] - tiny.counts["user"] for at in (batch.positive, batch.negative, batch.shared_negatives))
-    expected = reference.loss_terms(graphs, vectors, nodes[batch.user], *bundles, config.temperature)
-    weights = {"bpr": 1, "ucl": 0.3, "scl": 0.2}
-    expected["total"] = sum(weights[name[:3]] * term for name, term in expected.items())
-    expected["total"].backward()
-
-    assert len(terms) == 8
-    assert terms == pytest.approx({name: term.item() for name, term in expected.items()}, rel=2e-5)
-    torch.testing.assert_close(gradient.double(), table.grad, rtol=1e-3, atol=2e-6)
-    inference = Inference(shard, tables, config)
-    scores = inference.users(np.arange(tiny.counts["user"])) @ inference.bundles().T
-    torch.testing.assert_close(scores.double(), reference.scores(*vectors).detach(), rtol=1e-4, atol=1e-5)
+    assert_matches_the_equations(tiny, Team(), layers=layers, normalize_layers=normalize)
 
 
 @pytest.mark.parametrize("tables", ["replicated", "sharded"])
@@ -75,16 +25,6 @@ def test_plans_agree_when_the_fanout_is_unlimited(tiny, layers, augmentation, ta
     assert sampled_terms == pytest.approx(terms, rel=1e-5)
     torch.testing.assert_close(sampled, gradient, rtol=1e-3, atol=1e-6)
     assert (augmentation == "none") == (terms == one_step(tiny, layers=layers)[-2])
-
-
-@pytest.mark.parametrize("augmentation", ["edge", "message"])
-def test_the_plain_torch_forms_that_other_devices_run_match_the_kernels(tiny, augmentation):
-    config, _, tables, step, terms, gradient = one_step(tiny, layers=2, augmentation=augmentation)
-    table = tables.values.clone().requires_grad_()
-    plain = loss_terms(views(Rows(table), step.blocks, True), step.batch, config)
-    total_loss(plain, config).backward()
-    assert {name: term.item() for name, term in plain.items()} == pytest.approx({n: terms[n] for n in plain}, rel=1e-5)
-    torch.testing.assert_close(table.grad, gradient, rtol=1e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize("settings", [{}, {"plan": "sampled", "tables": "sharded"}])
@@ -109,20 +49,7 @@ def test_presets_use_their_own_terms(tiny, model, names):
 
 
 def test_a_pass_draws_each_pair_once_with_a_negative_that_the_user_lacks(tiny):
-    known, first_bundle = dense_graphs(tiny)["user_bundle"].numpy(), tiny.counts["user"]
-    config = Config.of(EXACT | {"batch_size": int(known.sum())})
-    batches = Stepper(Shard(tiny, TRAINING, Team()), make_tables(tiny.counts, config, Team()), config, Team()).batches
-    negatives, orders = np.zeros_like(known), set()
-    for step in range(400):
-        batch = batches.draw(step, step * config.batch_size)
-        users, positives = batch.nodes[batch.user], batch.nodes[batch.positive] - first_bundle
-        assert sorted(zip(users, positives, strict=True)) == list(zip(*known.nonzero(), strict=True))
-        np.add.at(negatives, (users, batch.nodes[batch.negative] - first_bundle), 1)
-        orders.add(users.tobytes())
-    assert len(orders) == 400
-    uniform = 400 * known.sum(1, keepdims=True) * (1 - known) / (1 - known).sum(1, keepdims=True)
-    assert not (negatives * known).any()
-    assert (np.abs(negatives - uniform) <= 5 * np.sqrt(uniform)).all()
+    assert_passes_are_fair(tiny, Team())
 
 
 def test_a_sampled_sum_estimates_the_full_one(tiny):

@@ -4,10 +4,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hclbr_dist.ops import topk, updates
+from hclbr_dist.ops import device_topk, topk, updates
 from hclbr_dist.ops.aggregate import Block, Mask
+from hclbr_dist.ops.device_blocks import Bags
 from hclbr_dist.ops.lists import Lists, distinct
-from hclbr_dist.ops.rows import Rows
+from hclbr_dist.ops.rows import Rows, upload
 
 seeds = st.integers(0, 2**31)
 
@@ -57,28 +58,42 @@ def test_message_dropout_masks_values_independently_at_its_rate():
     assert np.abs(np.corrcoef(kept.T) - np.eye(64)).max() < 0.08
 
 
-def test_adam_matches_torch():
+def assert_adam_matches_torch(device):
     torch.manual_seed(0)
-    table, moments = torch.randn(50, 64), (torch.zeros(50, 64), torch.zeros(50, 64))
-    plain, plain_moments = table.clone(), (torch.zeros(50, 64), torch.zeros(50, 64))
-    expected = torch.nn.Parameter(table.clone())
+    table, *moments = (torch.randn(50, 64, device=device) * scale for scale in (1, 0, 0))
+    expected = torch.nn.Parameter(table.double().cpu())
     optimiser = torch.optim.Adam([expected], 0.01, weight_decay=0.1)
     for step in range(1, 6):
-        expected.grad = torch.randn(50, 64)
-        gradient, size = expected.grad.clone(), 0.01 * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step)
-        updates.adam_with_torch(plain, gradient.clone(), plain_moments, size, 1e-9, 0.1)
-        updates.adam(table, gradient, moments, step, 0.01, 0.1)
+        expected.grad = torch.randn(50, 64, dtype=torch.float64)
+        updates.adam(table, expected.grad.float().to(device), moments, step, 0.01, 0.1)
         optimiser.step()
-        assert not gradient.any()
-    torch.testing.assert_close(table, expected.detach())
-    torch.testing.assert_close(plain, expected.detach())
+    torch.testing.assert_close(table.cpu(), expected.detach().float())
 
 
-@pytest.mark.parametrize("update", [updates.update_rows, updates.update_rows_with_torch])
-def test_row_updates_follow_their_formula_and_leave_other_rows_alone(update):
+def test_adam_on_a_device_matches_torch(device):
+    assert_adam_matches_torch(device)
+
+
+def test_adam_matches_torch():
+    assert_adam_matches_torch(torch.device("cpu"))
+
+
+def test_row_updates_follow_their_formula_and_leave_other_rows_alone():
+    assert_row_updates_follow_their_formula(updates.update_rows, torch.device("cpu"))
+
+
+def test_row_updates_on_a_device_do_too(device):
+    def update(table, state, rows, entries, gradients, *rates):
+        parts = upload(rows, device), Bags.on(device, entries), upload(np.float32(entries.lengths), device)
+        updates.update_rows_with_torch(table, state, *parts, gradients.to(device), *rates)
+
+    assert_row_updates_follow_their_formula(update, device)
+
+
+def assert_row_updates_follow_their_formula(update, device):
     torch.manual_seed(0)
-    table, state = torch.randn(6, 64), torch.zeros(6, 2)
-    expected, squares = table.double(), {row: [] for row in range(6)}
+    table, state = torch.randn(6, 64, device=device), torch.zeros(6, 2, device=device)
+    expected, squares = table.double().cpu(), {row: [] for row in range(6)}
     for rows, entries in (([1, 4], [[0, 2], [1]]), ([4], [[2]]), ([1, 5], [[1], [0]])):
         gradients = torch.randn(3, 64)
         for row, own in zip(rows, entries, strict=True):
@@ -88,20 +103,34 @@ def test_row_updates_follow_their_formula_and_leave_other_rows_alone(update):
                 0.01 * slope / np.average(squares[row], weights=0.99 ** np.arange(len(squares[row]))) ** 0.5
             )
         update(table, state, np.int32(rows), Lists.of(entries), gradients, 0.01, 0.1)
-    torch.testing.assert_close(table.double(), expected, rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close(table.double().cpu(), expected, rtol=1e-5, atol=1e-6)
 
 
 @given(seeds, st.integers(1, 700), st.integers(1, 50))
 def test_top_k_matches_a_full_sort_with_ties_and_tiles(seed, bundles, k):
+    assert_top_k_matches_a_full_sort(seed, bundles, k, "cpu")
+
+
+@given(seed=seeds, bundles=st.integers(1, 700), k=st.integers(1, 50))
+def test_top_k_on_a_device_does_too(device, seed, bundles, k):
+    assert_top_k_matches_a_full_sort(seed, bundles, k, device)
+
+
+def assert_top_k_matches_a_full_sort(seed, bundles, k, device):
     rng = np.random.default_rng(seed)
+    numbers = np.sort(rng.choice(2 * bundles, bundles, replace=False)).astype(np.int32)
     left, right = (torch.from_numpy(rng.integers(-2, 3, (count, 4)).astype(np.float32)) for count in (37, bundles))
-    known = random_lists(rng, 37, bundles, 30)
+    known = random_lists(rng, 37, 2 * bundles, 60)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(topk, "USERS_PER_TILE", 16)
         patch.setattr(topk, "SCORES_PER_TILE", 2048)
-        best, _ = topk.top_k(left, right, k, known)
-    for user, scores in enumerate((left @ right.T).tolist()):
-        expected = sorted(set(range(bundles)) - set(known.row(user)), key=lambda b: (-scores[b], b))[:k]
+        patch.setattr(device_topk, "SCORES_AT_ONCE", 40_000)
+        patch.setattr(device_topk, "GROUP", 8)
+        best, found = topk.top_k(left, right.to(device), k, known, numbers)
+    for user, row in enumerate((left @ right.T).tolist()):
+        scores = dict(zip(numbers.tolist(), row, strict=True))
+        expected = sorted(scores.keys() - set(known.row(user)), key=lambda b: (-scores[b], b))[:k]
+        assert found[user].tolist() == [scores[b] for b in expected] + [-np.inf] * (k - len(expected))
         assert best[user].tolist() == expected + [topk.NOTHING] * (k - len(expected))
 
 

@@ -25,7 +25,7 @@ def _settings(arguments: Namespace) -> dict[str, Any]:
 
 
 @contextmanager
-def _tasks(arguments: Namespace, source: str, target: str, name: str) -> Iterator[dict[str, Any]]:
+def _tasks(arguments: Namespace, source: str, target: str, name: str, gpus: int = 0) -> Iterator[dict[str, Any]]:
     """The argument that makes a job's tasks run on Ray."""
     if not arguments.as_job:
         yield {}
@@ -35,7 +35,7 @@ def _tasks(arguments: Namespace, source: str, target: str, name: str) -> Iterato
     from hclbr_dist.cluster.tasks import marked, on_ray
 
     with connected(), marked(lasting(target, name)) as marker:
-        yield {"run_tasks": partial(on_ray, [Location.of(source), marker])}
+        yield {"run_tasks": partial(on_ray, [Location.of(source), marker], gpus=gpus)}
 
 
 def synth(arguments: Namespace) -> None:
@@ -74,7 +74,7 @@ def recommend(arguments: Namespace) -> None:
         name: read_id_list(given[name], kind)[f"{kind}_id"].to_pylist() for name in given.keys() & {"allow", "exclude"}
     }
     options = RecommendOptions(**given)
-    with _tasks(arguments, arguments.run, arguments.out, "OUT") as tasks:
+    with _tasks(arguments, arguments.run, arguments.out, "OUT", int(options.device == "cuda")) as tasks:
         summary = api.recommend(arguments.run, arguments.out, arguments.user, arguments.users, options, **tasks)
     found = summary.get("recall@20_of_exact")
     search = f", with an index that finds {found:.1%} of the exact top 20" if found is not None else ""

@@ -53,13 +53,13 @@ def _trial_run(dataset: Dataset, config: Config, team: Team) -> tuple[float, flo
 def gradient_error(dataset: Dataset, config: Config, team: Team) -> float:
     """How far one step's loss and gradient are from those of a lone CPU worker which averages the same batches."""
     _, tables, stepper = _fresh(dataset, config, team)
-    step = stepper.planner.plan(stepper.batches.draw(0, 0), 0, 0)
+    step = next(stepper.planned(range(1), 0))
     loss = sum(team.gather(float(stepper.differentiate(step)["total"])))
 
     _, lone_tables, lone = _fresh(dataset, replace(config, plan="full", tables="replicated"), Team())
     expected = torch.zeros(())
-    for batch in team.gather(step.batch):
-        loss -= float(lone.differentiate(lone.planner.plan(batch, 0, 0))["total"])
+    for drawn in team.gather(step.batch.drawn()):
+        loss -= float(lone.differentiate(lone.planner.plan(lone.batches.assemble(*drawn), 0, 0))["total"])
         expected = expected + lone_tables.dense_gradient(None) / team.size
         lone_tables.update(None, 1, rate=0.0, decay=0.0)
     own_nodes = tables.ownership.nodes_of(np.arange(tables.ownership.row_count, dtype=np.int32))
@@ -68,7 +68,7 @@ def gradient_error(dataset: Dataset, config: Config, team: Team) -> float:
     return float(np.max([abs(loss) / team.size, *team.gather(float(error))]))
 
 
-def _collectives_work(team: Team) -> bool:
+def collectives_work(team: Team) -> bool:
     ranks = torch.arange(team.size, dtype=torch.float32, device=team.device)
     total, swapped = ranks.clone(), torch.empty_like(ranks)
     dist.all_reduce(total)
@@ -85,7 +85,7 @@ def _checks(dataset: Dataset, config: Config, team: Team) -> list[Outcome]:
 
     nodes = len(set(team.gather(ray.get_runtime_context().get_node_id())))
     with team.deadline(COLLECTIVES_SECONDS):
-        outcomes = [("Collectives", _collectives_work(team), f"{team.size} {team.device.type} workers, nodes: {nodes}")]
+        outcomes = [("Collectives", collectives_work(team), f"{team.size} {team.device.type} workers, nodes: {nodes}")]
     try:
         require_shared([dataset.location / MANIFEST], team)
         (dataset.location / f"rank-{team.rank}").write_json(team.rank)

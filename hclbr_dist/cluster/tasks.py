@@ -38,12 +38,18 @@ def _call(task: Callable[[], Any], shared: Sequence[Location]) -> Any:
         return error
 
 
-def on_ray(shared: Sequence[Location], tasks: Sequence[Callable[[], Any]], at_once: int) -> Iterator[Any]:
+def on_ray(
+    shared: Sequence[Location], tasks: Sequence[Callable[[], Any]], at_once: int, gpus: int = 0
+) -> Iterator[Any]:
     """A `Map`, once given the places that every node must see."""
     import ray
 
-    cores = max(1, min(MOST_THREADS, max(int(node.resources.get("CPU", 0)) for node in node_types())))
-    remote, pending = ray.remote(num_cpus=cores if at_once == 1 else 1)(_call), deque[Any]()
+    if not (nodes := [node.resources for node in node_types() if node.resources.get("GPU", 0) >= gpus]):
+        raise InputError("--device is cuda, but the cluster has no GPU. Leave it out.")
+    cores = max(1, min(MOST_THREADS, max(int(node.get("CPU", 0) / (node["GPU"] if gpus else 1)) for node in nodes)))
+    # Ray would end a process after each GPU task, and with it the loaded model.
+    remote = ray.remote(num_cpus=cores if at_once == 1 else 1, num_gpus=gpus, max_calls=0)(_call)
+    pending = deque[Any]()
 
     def finished() -> Any:
         result = ray.get(pending.popleft())

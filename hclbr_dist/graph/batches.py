@@ -6,7 +6,7 @@ from data_prep.dataset import share
 from data_prep.errors import InputError
 from hclbr_dist.config import Config
 from hclbr_dist.graph.shards import Shard
-from hclbr_dist.model.losses import Batch
+from hclbr_dist.model.losses import Batch, Members
 from hclbr_dist.ops.lanes import kernel
 from hclbr_dist.ops.lists import Lists, contains, distinct, first_at_least, key_of, mix
 from hclbr_dist.sharding.team import Team
@@ -20,28 +20,34 @@ class Batches:
 
     def __init__(self, shard: Shard, config: Config, team: Team) -> None:
         self._config, self._team, ownership = config, team, shard.ownership
-        self._users = share(ownership.counts["user"], team.rank, team.size)
-        self._history = shard.history(self._users)
-        self._first_bundle, self._bundles = ownership.first_node["bundle"], ownership.counts["bundle"]
-        self._node_count = ownership.node_count
-        if not all(team.gather(bool(self._history.lengths.any()))):
+        self.users = share(ownership.counts["user"], team.rank, team.size)
+        self.history = shard.history(self.users)
+        self.first_bundle, self.bundle_count = ownership.first_node["bundle"], ownership.counts["bundle"]
+        self.node_count = ownership.node_count
+        self.shared_count = (
+            min(config.scl_negatives, self.bundle_count) if config.item_view and config.scl_weight else 0
+        )
+        if not all(team.gather(bool(self.history.lengths.any()))):
             raise InputError(f"There are too few users to give {team.size} workers a pair each. Use fewer workers.")
 
     def draw(self, step: int, pairs_seen: int) -> Batch:
-        config, team = self._config, self._team
+        config, team, first_bundle = self._config, self._team, self.first_bundle
         rng = np.random.default_rng([config.seed, step, team.rank])
         order_key = np.uint64(key_of(config.seed, team.rank))
-        rows, positive = _pairs(self._history, pairs_seen // team.size, config.batch_size, order_key)
-        negative = _negatives(self._history, rows, positive, rng.random(len(rows)), self._first_bundle, self._bundles)
-        shared_count = min(config.scl_negatives, self._bundles) if config.item_view and config.scl_weight else 0
-        shared = np.sort(rng.choice(self._bundles, shared_count, replace=False)).astype(np.int32) + self._first_bundle
+        rows, positive = _pairs(self.history, pairs_seen // team.size, config.batch_size, order_key)
+        negative = _negatives(self.history, rows, positive, rng.random(len(rows)), first_bundle, self.bundle_count)
+        shared = rng.choice(self.bundle_count, self.shared_count, replace=False) + first_bundle
+        return self.assemble(rows + self.users.start, positive, negative, shared)
 
-        drawn = np.concatenate([rows + self._users.start, positive, negative, shared], dtype=np.int32)
-        nodes, positions = distinct(drawn, self._node_count)
-        user_count = int(np.searchsorted(nodes, self._first_bundle))
-        chosen = _chosen(self._history.take(nodes[:user_count] - self._users.start), shared)
-        user, positive, negative, shared = np.split(positions, len(rows) * np.arange(1, 4))
-        return Batch(nodes, user_count, user, positive, negative, shared, chosen)
+    def assemble(self, user: np.ndarray, positive: np.ndarray, negative: np.ndarray, shared: np.ndarray) -> Batch:
+        """The batch of these nodes, with each listed once."""
+        shared = np.sort(shared).astype(np.int32)
+        nodes, positions = distinct(np.concatenate([user, positive, negative, shared], dtype=np.int32), self.node_count)
+        user_count = int(np.searchsorted(nodes, self.first_bundle))
+        chosen = _chosen(self.history.take(nodes[:user_count] - self.users.start), shared)
+        user, positive, negative, shared = np.split(positions, len(user) * np.arange(1, 4))
+        users, positives = np.arange(user_count, dtype=np.int32), np.flatnonzero(np.bincount(positive)).astype(np.int32)
+        return Batch(nodes, user_count, user, positive, negative, shared, chosen, Members(users), Members(positives))
 
 
 @kernel

@@ -10,8 +10,8 @@ from data_prep.dataset import KINDS
 from hclbr_dist.config import Config
 from hclbr_dist.graph.shards import Graph, Shard
 from hclbr_dist.model.views import ViewBlocks, propagate
-from hclbr_dist.ops.aggregate import Block, Picked
-from hclbr_dist.ops.rows import Rows, allocate
+from hclbr_dist.ops.aggregate import Block
+from hclbr_dist.ops.rows import Picked, Rows, zeros
 from hclbr_dist.sharding.ownership import Ownership
 from hclbr_dist.sharding.tables import Tables
 
@@ -30,8 +30,8 @@ class _SpreadBlock:
 
     def aggregate(self, source: Rows, normalize: bool = False, plus: Picked | None = None) -> Rows:
         team, values = self.ownership.team, source.values
-        out = allocate(len(self.rows), values.shape[1]).to(values.device)
-        so_far = Picked.whole(Rows(out))
+        out = zeros(len(self.rows), values.shape[1], values.device)
+        so_far = Picked.whole(Rows.of(out))
         lists = self.graph.lists.take(self.rows)
         slab_rows = SLAB_BYTES // values[:0].element_size() // values.shape[1] if team.size > 1 else len(values) + 1
         incoming = values.new_empty(slab_rows if team.size > 1 else 0, values.shape[1])
@@ -46,7 +46,7 @@ class _SpreadBlock:
                     team.broadcast(slab, owner)
                     block = Block(lists.between(first, stop), column_scale=self.graph.column_scale(slice(first, stop)))
                     block.write(slab, out, first_column=first, plus=so_far)
-        finish = Block.picking(so_far.rows)
+        finish = Block.picking(np.arange(len(out), dtype=np.int32))
         finish.row_scale = self.graph.row_scale(self.ownership.nodes_of(self.rows))
         finish.write(out, out, normalize=normalize, plus=plus)
         return Rows.of(out)
@@ -96,9 +96,7 @@ class Inference:
     def bundles(self) -> Tensor:
         """Every bundle's vector, on every worker."""
         ownership, width, rows = self._ownership, self._config.embedding_size, self._rows("bundle")
-        vectors = allocate(ownership.counts["bundle"], width * (1 + self._config.item_view)).to(
-            self._table.values.device
-        )
+        vectors = zeros(ownership.counts["bundle"], width * (1 + self._config.item_view), self._table.values.device)
         own = vectors[ownership.numbers("bundle").start :][: len(rows)]
         if self._config.item_view:
             pooling = _SpreadBlock(self._shard.graphs["pooling"], ownership, rows, {"item": 0})

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
+from hclbr_dist.graph.augmentation import EdgeDropout
 from hclbr_dist.graph.dgl_import import import_dgl
 from hclbr_dist.graph.shards import Shard
 from hclbr_dist.ops.lists import Lists
@@ -18,11 +19,6 @@ class Request(NamedTuple):
     nodes: np.ndarray
     # How many hops each node is from the batch.
     depths: np.ndarray
-
-
-class EdgeDropout(NamedTuple):
-    key: int
-    rate: float
 
 
 # Each node's neighbours, and the factor by which their sum estimates the sum over all of them.

@@ -6,19 +6,21 @@ from typing import Any
 import numpy as np
 
 from hclbr_dist.config import Config
+from hclbr_dist.graph import augmentation
 from hclbr_dist.graph.neighbours import (
     AllNeighbours,
     Answer,
-    EdgeDropout,
     Neighbours,
     Request,
     SampledNeighbours,
 )
-from hclbr_dist.graph.shards import GRAPHS, Shard
+from hclbr_dist.graph.shards import Shard
+from hclbr_dist.graph.staging import staged
 from hclbr_dist.model.losses import Batch
 from hclbr_dist.model.views import Blocks, ViewBlocks
 from hclbr_dist.ops.aggregate import Block, Mask
 from hclbr_dist.ops.lists import Lists, distinct, key_of, offsets_of
+from hclbr_dist.ops.rows import has_kernels
 from hclbr_dist.sharding.tables import Tables
 from hclbr_dist.sharding.team import Team
 
@@ -50,9 +52,7 @@ class Planner:
 
     def plan(self, batch: Batch, step: int, epoch: int) -> Step:
         config, graphs = self._config, self._shard.graphs
-        dropout = None
-        if config.augmentation == "edge" and config.dropout:
-            dropout = EdgeDropout(key_of(config.seed, epoch), config.dropout)
+        dropout = augmentation.edge_dropout(config, epoch)
 
         def find(requests: list[Request], hop: int) -> list[Answer]:
             return self._neighbours.find(requests, dropout, key_of(config.seed, step, self._team.rank, hop))
@@ -66,7 +66,11 @@ class Planner:
 
         for layer in range(config.layers, 0, -1):
             for walk, answer in zip(walks, find([walk.frontier for walk in walks], layer), strict=True):
-                block = self._block(walk.frontier, answer, key_of(config.seed, step, layer))
+                block, (graph, frontier_nodes, _) = self._block(walk.frontier, answer), walk.frontier
+                if augmentation.masks(config, graph):
+                    block.mask = Mask.of(
+                        frontier_nodes, augmentation.mask_key(config, graph, step, layer), config.dropout
+                    )
                 walk.layers.insert(0, block)
                 if layer > 1:
                     self._descend(walk, block)
@@ -77,18 +81,16 @@ class Planner:
             walk.layers[0].lists = walk.layers[0].lists._replace(values=columns)
             walk.layers[0].column_scale = graphs[walk.frontier.graph].column_scale(nodes)
         found = [ViewBlocks([*walk.layers], [rows, *walk.wanted]) for walk, rows in zip(walks, located, strict=False)]
-        return Step(batch, Blocks(found[0], found[1] if pooling else None, pooling), ticket)
+        blocks = Blocks(found[0], found[1] if pooling else None, pooling)
+        if not has_kernels(self._team.device):
+            batch, blocks = staged((batch, blocks), self._team.device)
+        return Step(batch, blocks, ticket)
 
-    def _block(self, request: Request, answer: Answer, mask_key: int | None = None) -> Block:
+    def _block(self, request: Request, answer: Answer) -> Block:
         """A block whose columns are still nodes."""
-        config, (lists, scale) = self._config, answer
-        block = Block(lists, self._shard.graphs[request.graph].row_scale(request.nodes) * scale)
-        masks = config.augmentation == "message" and mask_key is not None
-        if masks and mask_key is not None:
-            block.mask = Mask.of(request.nodes, key_of(mask_key, list(GRAPHS).index(request.graph)), config.dropout)
-        if masks or config.augmentation == "edge":
-            block.row_scale /= 1 - config.dropout
-        return block
+        lists, scale = answer
+        row_scale = self._shard.graphs[request.graph].row_scale(request.nodes) * scale
+        return Block(lists, row_scale / np.float32(augmentation.kept_share(self._config, request.graph)))
 
     def _pooling(self, batch: Batch, contents: Block) -> tuple[Block, Request]:
         """The pooling block, and the nodes that it needs from the item view."""

@@ -1,6 +1,7 @@
 """HCLBR's loss (equations 6 to 11). Each term is a mean over the batch."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,24 +10,41 @@ from torch import Tensor
 
 from hclbr_dist.config import Config
 from hclbr_dist.model.views import Views
-from hclbr_dist.ops.aggregate import Picked, unit_rows
-from hclbr_dist.ops.rows import Rows, on_device
+from hclbr_dist.ops.aggregate import unit_rows
+from hclbr_dist.ops.rows import Indices, Picked, Rows, take
 from hclbr_dist.ops.similarity import Pairs, exp_sums, pair_dots
+
+
+class Members(NamedTuple):
+    """The nodes that a contrastive term averages over. If some are listed again, `counted` is 0 for those."""
+
+    rows: Indices
+    counted: Tensor | None = None
+
+    def mean(self, values: Tensor) -> Tensor:
+        return values.mean() if self.counted is None else values @ self.counted / self.counted.sum()
 
 
 @dataclass
 class Batch:
-    """`nodes` holds the batch's distinct users, then its distinct bundles. The rest are positions in it."""
+    """`nodes` holds the batch's users, then its bundles. The rest are positions in it."""
 
-    nodes: np.ndarray
+    nodes: Indices
     user_count: int
     # One entry for each training pair.
-    user: np.ndarray
-    positive: np.ndarray
-    negative: np.ndarray
-    # SCL's distinct negatives, and the (user, index among them) of those that a user has in training.
-    shared_negatives: np.ndarray
-    chosen_negatives: Pairs
+    user: Indices
+    positive: Indices
+    negative: Indices
+    # SCL's distinct negatives, and those that a user has in training: as (user, index among them), or as a mask.
+    shared_negatives: Indices
+    chosen_negatives: Pairs | Tensor
+    users: Members
+    positives: Members
+
+    def drawn(self) -> list[np.ndarray]:
+        """The nodes of the pairs' users, positives and negatives, and of the shared negatives."""
+        positions = self.user, self.positive, self.negative, self.shared_negatives
+        return [torch.as_tensor(self.nodes[at]).cpu().numpy() for at in positions]
 
 
 def scores(views: Views, pairs: Pairs) -> Tensor:
@@ -37,24 +55,26 @@ def scores(views: Views, pairs: Pairs) -> Tensor:
 
 def bpr(views: Views, batch: Batch) -> Tensor:
     """Equation 7."""
-    both = np.concatenate([batch.user, batch.user]), np.concatenate([batch.positive, batch.negative])
+    join: Any = torch.cat if isinstance(batch.user, Tensor) else np.concatenate
+    both = join([batch.user, batch.user]), join([batch.positive, batch.negative])
     positive, negative = scores(views, both).chunk(2)
     return F.softplus(negative - positive).mean()
 
 
-def ucl(first: Rows, second: Rows, nodes: np.ndarray, temperature: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def ucl(first: Rows, second: Rows, nodes: Members, temperature: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Equation 8 on unit vectors, with anchors in the first view and then in the second."""
-    agreement = pair_dots(first, second, (nodes, nodes)).mean() / temperature
-    from_first, from_second = exp_sums(Picked(first, nodes), Picked(second, nodes), temperature, dtype)
-    return from_first.log().mean() - agreement, from_second.log().mean() - agreement
+    agreement = nodes.mean(pair_dots(first, second, (nodes.rows, nodes.rows))) / temperature
+    sides = Picked(first, nodes.rows), Picked(second, nodes.rows)
+    from_first, from_second = exp_sums(*sides, temperature, dtype, counted=nodes.counted)
+    return nodes.mean(from_first.log()) - agreement, nodes.mean(from_second.log()) - agreement
 
 
 def scl(users: Rows, bundles: Rows, batch: Batch, temperature: float, dtype: torch.dtype) -> Tensor:
     """Equation 9 on unit vectors: users in one view, and bundles in the other."""
     chosen = pair_dots(users, bundles, (batch.user, batch.positive)) / temperature
-    anchors = Picked(users, np.arange(batch.user_count, dtype=np.int32))
+    anchors = Picked(users, batch.users.rows)
     unchosen, _ = exp_sums(anchors, Picked(bundles, batch.shared_negatives), temperature, dtype, batch.chosen_negatives)
-    return torch.log1p(unchosen.index_select(0, on_device(batch.user, unchosen)) * torch.exp(-chosen)).mean()
+    return torch.log1p(take(unchosen, batch.user) * torch.exp(-chosen)).mean()
 
 
 def loss_terms(views: Views, batch: Batch, config: Config) -> dict[str, Tensor]:
@@ -68,9 +88,7 @@ def loss_terms(views: Views, batch: Batch, config: Config) -> dict[str, Tensor]:
         torch.bfloat16 if config.precision == "bfloat16" else views.bundle.values.dtype,
     )
     if config.ucl_weight:
-        users = np.arange(batch.user_count, dtype=np.int32)
-        positives = np.flatnonzero(np.bincount(batch.positive)).astype(np.int32)
-        for kind, nodes in (("user", users), ("bundle", positives)):
+        for kind, nodes in (("user", batch.users), ("bundle", batch.positives)):
             terms[f"ucl_{kind}_item_view"], other_way = ucl(item_view, bundle_view, nodes, *contrast)
             if config.ucl_directions == "both":
                 terms[f"ucl_{kind}_bundle_view"] = other_way
@@ -82,6 +100,8 @@ def loss_terms(views: Views, batch: Batch, config: Config) -> dict[str, Tensor]:
 
 def total_loss(terms: dict[str, Tensor], config: Config) -> Tensor:
     """Equations 10 and 11, less λ2, which the optimiser applies."""
-    weights = {"bpr": 1.0, "ucl": config.ucl_weight or 0.0, "scl": config.scl_weight}
-    stacked = torch.stack(list(terms.values()))
-    return stacked @ stacked.new_tensor([weights[name[:3]] for name in terms])
+    total = terms["bpr"]
+    for prefix, weight in (("ucl", config.ucl_weight), ("scl", config.scl_weight)):
+        if alike := [term for name, term in terms.items() if name.startswith(prefix)]:
+            total = total + (weight or 0.0) * torch.stack(alike).sum()
+    return total

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
-from hclbr_dist.ops.aggregate import Block, Picked
-from hclbr_dist.ops.rows import Rows
+from hclbr_dist.ops.aggregate import pick
+from hclbr_dist.ops.rows import Indices, Picked, Rows
 
 
 class Aggregator(Protocol):
@@ -20,7 +18,7 @@ class ViewBlocks:
     # Block k makes layer k + 1 from layer k. The last one's rows are the wanted nodes.
     layers: list[Aggregator]
     # Where the wanted nodes are in the table, and then in each layer but the last.
-    wanted: list[np.ndarray]
+    wanted: list[Indices]
 
 
 @dataclass
@@ -43,11 +41,11 @@ class Views(NamedTuple):
 def propagate(table: Rows, blocks: ViewBlocks, normalize: bool) -> Rows:
     """LightGCN: the sum of layers 0 to K."""
     if not blocks.layers:
-        return Block.picking(blocks.wanted[0]).aggregate(table)
+        return pick(Picked(table, blocks.wanted[0]))
     layer, so_far = table, Picked(table, blocks.wanted[0])
     for block, wanted in zip(blocks.layers[:-1], blocks.wanted[1:], strict=True):
         layer = block.aggregate(layer)
-        so_far = Picked.whole(Block.picking(wanted).aggregate(layer, normalize, plus=so_far))
+        so_far = Picked.whole(pick(Picked(layer, wanted), normalize, plus=so_far))
     return blocks.layers[-1].aggregate(layer, normalize, plus=so_far)
 
 

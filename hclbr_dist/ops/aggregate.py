@@ -5,27 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from data_prep.hashing import scramble
 from hclbr_dist.ops import aggregate_kernels as kernels
-from hclbr_dist.ops.lanes import LANE_MIXER, LANE_STEP, records, thread_count
-from hclbr_dist.ops.lists import Lists
-from hclbr_dist.ops.rows import Gradient, Rows, empty, on_device
+from hclbr_dist.ops.device_blocks import Bags, DeviceBlock
+from hclbr_dist.ops.lanes import records, thread_count
+from hclbr_dist.ops.lists import Lists, threshold_of
+from hclbr_dist.ops.rows import Gradient, Picked, Rows, empty, has_kernels, take, upload
 
 _NO_SCALE, _NO_ROWS, _NO_KEYS = np.empty(0, np.float32), np.empty(0, np.int32), np.empty(0, np.uint32)
-
-
-class Picked(NamedTuple):
-    """Some distinct rows of a matrix."""
-
-    matrix: Rows
-    rows: np.ndarray
-
-    @classmethod
-    def whole(cls, matrix: Rows) -> "Picked":
-        return cls(matrix, np.arange(len(matrix), dtype=np.int32))
 
 
 class Mask(NamedTuple):
@@ -40,7 +29,7 @@ class Mask(NamedTuple):
 
     @property
     def threshold(self) -> int:
-        return int(self.rate * 2**32)
+        return threshold_of(self.rate)
 
 
 @dataclass
@@ -59,7 +48,7 @@ class Block:
     def aggregate(self, source: Rows, normalize: bool = False, plus: Picked | None = None) -> Rows:
         """plus + normalize(mask(block @ source)). A row that sums to nothing stays zero."""
         if source.gradient is None:
-            return Rows(self._with_torch(source.values, normalize, plus))
+            return self.on(source.values.device).aggregate(source, normalize, plus)
         shape = torch.Size((len(self.lists.starts), source.values.shape[1]))
         gradient = Gradient(shape, source.gradient.workspace)
         inputs = source.values, plus.matrix.values if plus else None
@@ -78,8 +67,8 @@ class Block:
 
         `source` starts at `first_column`. A row of `out` may be the row that it is computed from.
         """
-        if source.device.type != "cpu":
-            out.copy_(self._with_torch(source.to(out.dtype), normalize, plus, first_column))
+        if not has_kernels(source.device):
+            out.copy_(self.on(source.device, first_column).aggregate(Rows(source), normalize, plus).values)
             return _NO_SCALE
         inverse_norms = np.empty(len(out) if normalize else 0, np.float32)
         added, added_rows = (plus.matrix.values, plus.rows) if plus else (out, _NO_ROWS)
@@ -89,23 +78,15 @@ class Block:
         kernels.forward((*arguments, records(out)), thread_count())
         return inverse_norms
 
-    def _with_torch(self, source: Tensor, normalize: bool, plus: Picked | None, first_column: int = 0) -> Tensor:
+    def on(self, device: torch.device, first_column: int = 0) -> DeviceBlock:
         lists = self.lists.packed()
-        columns = on_device(lists.values - first_column, source)
-        weights = on_device(self.column_scale, source)[columns].to(source.dtype) if len(self.column_scale) else None
-        out = F.embedding_bag(columns, source, on_device(lists.starts, source), mode="sum", per_sample_weights=weights)
+        lists = lists._replace(values=lists.values - first_column)
+        block = DeviceBlock(Bags.on(device, lists, self.column_scale[lists.values] if len(self.column_scale) else None))
         if len(self.row_scale):
-            out = out * on_device(self.row_scale, source)[:, None]
+            block.row_scale = upload(self.row_scale, device)
         if len(self.mask.keys):
-            lanes = torch.arange(out.shape[1], device=out.device) * LANE_STEP % 2**31
-            bits = (on_device(self.mask.keys.astype(np.int64), source)[:, None] + lanes) % 2**32
-            for shift, factor in LANE_MIXER:
-                bits = (bits ^ bits >> shift) * factor % 2**32
-            out = out * (bits >= self.mask.threshold)
-        if normalize:
-            norms = torch.linalg.vector_norm(out, dim=1, keepdim=True)
-            out = out * (norms > kernels.SMALLEST_NORM) / norms.clamp(min=kernels.SMALLEST_NORM)
-        return out + plus.matrix.values[on_device(plus.rows, source)] if plus else out
+            block.mask_keys, block.mask_threshold = upload(self.mask.keys.astype(np.int64), device), self.mask.threshold
+        return block
 
 
 class _Aggregate(torch.autograd.Function):
@@ -141,5 +122,13 @@ class _Aggregate(torch.autograd.Function):
         return (None,) * 7
 
 
+def pick(picked: Picked, normalize: bool = False, plus: Picked | None = None) -> Rows:
+    """plus + normalize(those rows)."""
+    matrix, rows = picked
+    if matrix.gradient:
+        return Block.picking(rows).aggregate(matrix, normalize, plus)
+    return DeviceBlock().aggregate(Rows(take(matrix.values, rows)), normalize, plus)
+
+
 def unit_rows(matrix: Rows) -> Rows:
-    return Block.picking(np.arange(len(matrix), dtype=np.int32)).aggregate(matrix, normalize=True)
+    return pick(Picked.whole(matrix), normalize=True)

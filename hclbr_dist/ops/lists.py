@@ -86,8 +86,15 @@ class Lists(NamedTuple):
     def thinned(self, nodes: np.ndarray, key: int, rate: float) -> "Lists":
         """Edge dropout. An edge's fate depends on its ends and the key alone, in either direction."""
         values = np.empty(int(self.lengths.sum()) + 1, np.int32)
-        offsets = _thin(self.starts, self.ends, self.values, nodes, np.uint64(key), np.uint64(rate * 2**32), values)
+        offsets = _thin(
+            self.starts, self.ends, self.values, nodes, np.uint64(key), np.uint64(threshold_of(rate)), values
+        )
         return Lists.from_offsets(offsets, values[: offsets[-1]])
+
+
+def threshold_of(rate: float) -> int:
+    """Dropout keeps whatever hashes to at least this, in 32 bits."""
+    return int(rate * 2**32)
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:

@@ -5,13 +5,21 @@ kernels instead add into one buffer per matrix, which the matrix's own backward 
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 CACHE_LINE = 64
+KERNEL_DEVICES: tuple[str, ...] = ("cpu",)
+# Row numbers: an array for the CPU kernels, and a tensor on the device for the plain torch forms.
+Indices = Any
+
+
+def has_kernels(device: torch.device) -> bool:
+    """Whether operations on this device run as Numba kernels, rather than as plain torch."""
+    return device.type in KERNEL_DEVICES
 
 
 def allocate(rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -20,6 +28,10 @@ def allocate(rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tenso
     raw = np.zeros(size + 2 * CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % CACHE_LINE
     return torch.from_numpy(raw[start : start + size + CACHE_LINE]).view(dtype)[: rows * width].view(rows, width)
+
+
+def zeros(rows: int, width: int, device: torch.device) -> Tensor:
+    return allocate(rows, width) if has_kernels(device) else torch.zeros(rows, width, device=device)
 
 
 class Workspace:
@@ -76,13 +88,24 @@ class Rows:
     @classmethod
     def of(cls, matrix: Tensor, workspace: Workspace | None = None, zeroed: Tensor | None = None) -> "Rows":
         """Start from a tensor, whose gradient may be added up in a given `zeroed` buffer."""
-        if matrix.device.type != "cpu":
+        if not has_kernels(matrix.device):
             return cls(matrix)
         gradient = Gradient(matrix.shape, workspace, zeroed)
         return cls(_Collect.apply(matrix, gradient) if matrix.requires_grad else matrix, gradient)
 
     def __len__(self) -> int:
         return len(self.values)
+
+
+class Picked(NamedTuple):
+    """Some rows of a matrix. The CPU kernels need them distinct; the torch forms take None for all of them."""
+
+    matrix: Rows
+    rows: Indices
+
+    @classmethod
+    def whole(cls, matrix: Rows) -> "Picked":
+        return cls(matrix, np.arange(len(matrix), dtype=np.int32) if matrix.gradient else None)
 
 
 class _Collect(torch.autograd.Function):
@@ -98,5 +121,19 @@ class _Collect(torch.autograd.Function):
         return ctx.gradient.finish(from_autograd).detach(), None
 
 
-def on_device(array: np.ndarray, like: Tensor) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(array)).to(like.device, non_blocking=True)
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Start a copy to the device. From pinned memory, it does not wait for the work that is queued there."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    if device.type != "cuda":
+        return tensor.to(device)
+    # A new thread's current device is the first, which may be another worker's.
+    with torch.cuda.device(device):
+        return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def as_tensor(rows: Indices, device: torch.device) -> Tensor:
+    return upload(rows, device) if isinstance(rows, np.ndarray) else rows
+
+
+def take(values: Tensor, rows: Indices) -> Tensor:
+    return values if rows is None else values.index_select(0, as_tensor(rows, values.device))

@@ -8,16 +8,17 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from hclbr_dist.ops.aggregate import Picked
 from hclbr_dist.ops.lanes import kernel, load, power_of_two, records, store, thread_count, total, zeros
-from hclbr_dist.ops.rows import Rows, empty, on_device
+from hclbr_dist.ops.rows import Indices, Picked, Rows, as_tensor, empty, take
 
 # Products are padded to a multiple of this: oneDNN compiles a kernel for every new shape.
 TILE = 64
-Pairs = tuple[np.ndarray, np.ndarray]
+Pairs = tuple[Indices, Indices]
 
 
-def has_fast_bfloat16() -> bool:
+def has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu._is_avx512_bf16_supported, torch.cpu._is_amx_tile_supported
     return any(supported() for supported in capabilities)
 
@@ -25,25 +26,33 @@ def has_fast_bfloat16() -> bool:
 def pair_dots(left: Rows, right: Rows, pairs: Pairs) -> Tensor:
     """left[i] · right[j] for each pair (i, j)."""
     if left.gradient is None:
-        first, second = (on_device(rows, left.values) for rows in pairs)
-        return (left.values[first] * right.values[second]).sum(1)
+        return (take(left.values, pairs[0]) * take(right.values, pairs[1])).sum(1)
     return _PairDots.apply(left.values, right.values, left, right, pairs)
 
 
 def exp_sums(
-    left: Picked, right: Picked, temperature: float, dtype: torch.dtype, excluded: Pairs | None = None
+    left: Picked,
+    right: Picked,
+    temperature: float,
+    dtype: torch.dtype,
+    excluded: Pairs | Tensor | None = None,
+    counted: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The row and column sums of exp(left @ right.T / temperature), without the `excluded` entries.
 
-    Rows have at most unit length, so nothing overflows. The products are taken in `dtype`.
+    Rows have at most unit length, so nothing overflows. The products are taken in `dtype`. The torch form also
+    takes `excluded` as a mask, and for a square matrix, the weights with which rows and columns are `counted`.
     """
     if left.matrix.gradient is None:
-        first, second = (side.matrix.values[on_device(side.rows, side.matrix.values)] for side in (left, right))
+        first, second = (take(side.matrix.values, side.rows) for side in (left, right))
         logits = ((first / temperature).to(dtype) @ second.to(dtype).T).to(first.dtype)
-        if excluded:
-            logits = logits.index_put(tuple(on_device(at, logits) for at in excluded), logits.new_full((), -math.inf))
+        if isinstance(excluded, Tensor):
+            logits = logits.masked_fill(excluded, -math.inf)
+        elif excluded:
+            rows, columns = (as_tensor(at, logits.device) for at in excluded)
+            logits = logits.flatten().index_fill(0, rows * logits.shape[1] + columns, -math.inf).view_as(logits)
         terms = logits.exp()
-        return terms.sum(1), terms.sum(0)
+        return (terms.sum(1), terms.sum(0)) if counted is None else (terms @ counted, counted @ terms)
     return _ExpSums.apply(left.matrix.values, right.matrix.values, left, right, temperature, dtype, excluded)
 
 

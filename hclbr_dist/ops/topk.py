@@ -5,8 +5,10 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from hclbr_dist.ops.device_topk import top_rows
 from hclbr_dist.ops.lanes import kernel, largest, load, records, thread_count
 from hclbr_dist.ops.lists import Lists, contains
+from hclbr_dist.ops.rows import has_kernels
 
 NOTHING = -1
 USERS_PER_TILE, SCORES_PER_TILE, LANES = 512, 1 << 20, 32
@@ -25,9 +27,12 @@ def listed(ranked: np.ndarray) -> Lists:
 def top_k(users: Tensor, bundles: Tensor, k: int, known: Lists, numbers: np.ndarray | None = None) -> Ranked:
     """Each user's best k bundles outside their sorted `known` list, and the scores.
 
-    `numbers`, ascending, names the rows of `bundles`. Places that cannot be filled hold NOTHING.
+    `numbers`, ascending, names the rows of `bundles`. Places that cannot be filled hold NOTHING. The
+    work is done on the device that holds `bundles`.
     """
     numbers = np.arange(len(bundles), dtype=np.int32) if numbers is None else numbers
+    if not has_kernels(bundles.device) and len(users) and len(bundles):
+        return _top_k_on_device(users, bundles, k, known, numbers)
     best, scores = unranked(len(users), k)
     buffer = torch.zeros(min(SCORES_PER_TILE, len(users) * len(bundles)) // LANES * LANES + 2 * LANES)
     for first in range(0, len(users), USERS_PER_TILE):
@@ -37,10 +42,7 @@ def top_k(users: Tensor, bundles: Tensor, k: int, known: Lists, numbers: np.ndar
         for start in range(0, len(bundles), width):
             part = bundles[start : start + width]
             tile = buffer[: count * len(part)].view(count, len(part))
-            if users.device.type == "cpu":
-                torch.mm(users[some], part.T, out=tile)
-            else:
-                tile.copy_(users[some] @ part.T)
+            torch.mm(users[some], part.T, out=tile)
             arguments = (
                 buffer.numpy(),
                 records(buffer, LANES),
@@ -49,6 +51,13 @@ def top_k(users: Tensor, bundles: Tensor, k: int, known: Lists, numbers: np.ndar
             )
             _merge((*arguments, best[some], scores[some]), thread_count())
     return best, scores
+
+
+def _top_k_on_device(users: Tensor, bundles: Tensor, k: int, known: Lists, numbers: np.ndarray) -> Ranked:
+    rows_of = np.full(max(numbers[-1], known.packed().values.max(initial=0)) + 1, NOTHING)
+    rows_of[numbers] = np.arange(len(numbers))
+    rows, scores = (found.cpu().numpy() for found in top_rows(users, bundles, k, known.renumbered(rows_of)))
+    return np.where(scores > -np.inf, numbers[rows], np.int32(NOTHING)), scores
 
 
 def top_k_of_lists(candidates: Lists, values: np.ndarray, k: int, known: Lists) -> Ranked:

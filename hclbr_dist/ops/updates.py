@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
+from torch.optim.adam import adam as torch_adam
 
-from hclbr_dist.ops.aggregate import Block
+from hclbr_dist.ops.device_blocks import Bags
 from hclbr_dist.ops.lanes import kernel, load, prefetch, records, root, store, thread_count, total, zeros
 from hclbr_dist.ops.lists import Lists
-from hclbr_dist.ops.rows import Rows, on_device
+from hclbr_dist.ops.rows import has_kernels, take
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 # A row's own second moment forgets faster, since it is updated only when the row is touched.
@@ -21,24 +22,29 @@ AHEAD = 8
 
 
 def adam(table: Tensor, gradient: Tensor, moments: tuple[Tensor, Tensor], step: int, rate: float, decay: float) -> None:
-    """Adam with weight decay, as in torch.optim, at its `step`-th update. Leaves `gradient` zeroed."""
+    """Adam with weight decay, as in torch.optim, at its `step`-th update. The CPU kernel also zeroes `gradient`."""
     first, second = moments
-    correction = math.sqrt(1 - BETA2**step)
-    size, floor = rate * correction / (1 - BETA1**step), EPSILON * correction
-    if table.device.type == "cpu":
+    if has_kernels(table.device):
+        correction = math.sqrt(1 - BETA2**step)
+        size, floor = rate * correction / (1 - BETA1**step), EPSILON * correction
         _adam((*map(records, (table, gradient, first, second)), size, floor, decay), thread_count())
         return
-    adam_with_torch(table, gradient, moments, size, floor, decay)
-
-
-def adam_with_torch(
-    table: Tensor, gradient: Tensor, moments: tuple[Tensor, Tensor], size: float, floor: float, decay: float
-) -> None:
-    gradient.add_(table, alpha=decay)
-    moments[0].lerp_(gradient, 1 - BETA1)
-    moments[1].mul_(BETA2).addcmul_(gradient, gradient, value=1 - BETA2)
-    table.addcdiv_(moments[0], moments[1].sqrt().add_(floor), value=-size)
-    gradient.zero_()
+    torch_adam(
+        [table],
+        [gradient],
+        [first],
+        [second],
+        [],
+        [table.new_full((), step - 1)],
+        fused=True,
+        amsgrad=False,
+        beta1=BETA1,
+        beta2=BETA2,
+        lr=rate,
+        weight_decay=decay,
+        eps=EPSILON,
+        maximize=False,
+    )
 
 
 def update_rows(
@@ -55,29 +61,27 @@ def update_rows(
     `entries` lists each row's gradients. Every one brings its own weight decay. `state` holds a row's
     second moment, and the weight of the updates behind it, which corrects its bias.
     """
-    if table.device.type == "cpu":
-        arguments = records(table), records(state), state.numpy(), rows, *entries, records(gradients)
-        _update_rows((*arguments, np.float32(rate), np.float32(decay)), thread_count())
-        return
-    update_rows_with_torch(table, state, rows, entries, gradients, rate, decay)
+    arguments = records(table), records(state), state.numpy(), rows, *entries, records(gradients)
+    _update_rows((*arguments, np.float32(rate), np.float32(decay)), thread_count())
 
 
 def update_rows_with_torch(
     table: Tensor,
     state: Tensor,
-    rows: np.ndarray,
-    entries: Lists,
+    rows: Tensor,
+    entries: Bags,
+    counts: Tensor,
     gradients: Tensor,
     rate: float,
     decay: float,
 ) -> None:
-    at = on_device(rows, table)
-    slopes = Block(entries).aggregate(Rows(gradients.float())).values
-    slopes += decay * on_device(entries.lengths, table)[:, None] * table[at]
+    """The same on a device. `counts` has the lengths of the `entries`."""
+    values, rows = take(table, rows), rows.long()
+    slopes = entries.of(gradients.float()).addcmul_(counts[:, None], values, value=decay)
     squares = slopes.square().mean(1)
-    moments = state[at].lerp(torch.stack([squares, torch.ones_like(squares)], 1), 1 - ROW_BETA)
-    state[at] = moments
-    table[at] -= rate * slopes / ((moments[:, :1] / moments[:, 1:]).sqrt() + EPSILON)
+    moments = take(state, rows).lerp_(torch.stack([squares, torch.ones_like(squares)], 1), 1 - ROW_BETA)
+    state.index_copy_(0, rows, moments)
+    table.index_copy_(0, rows, values.addcdiv_(slopes, (moments[:, :1] / moments[:, 1:]).sqrt() + EPSILON, value=-rate))
 
 
 @kernel

@@ -35,7 +35,7 @@ def baseline_methods(state: State) -> list[str]:
 
 class _Trial:
     def __init__(self, state: State, validation: HeldOut, team: Team) -> None:
-        self.shelf, self.team = Shelf(state), team
+        self.shelf, self.team = Shelf(state, device=team.device), team
         self.audience, self.truth = searched_once(self.shelf, validation.audience(state)), validation.bundles
         self.fitted = uniform(validation.users, salt_for("fitting")) * validation.scored < MOST_USERS_FITTED
         self.ranked: dict[str, Ranked] = {}

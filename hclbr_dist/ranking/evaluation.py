@@ -47,7 +47,7 @@ def _band(counts: np.ndarray) -> np.ndarray:
 
 
 def evaluate_on(state: State, scorer: Scorer, audience: Audience, truth: Lists, team: Team) -> Results:
-    shelf = Shelf(state)
+    shelf = Shelf(state, device=team.device)
     searched = searched_once(shelf, audience)
     ranked = {m: scorer.only(m).rank(shelf, searched, metrics.DEPTH).products for m in baseline_methods(state)}
     served = ranked[SERVED] = scorer.rank(shelf, searched, metrics.DEPTH).products
@@ -98,7 +98,7 @@ def _among_cold_bundles(state: State, scorer: Scorer, audience: Audience, truth:
     cold = state.popularity["bundle"] == 0
     truth = truth.renumbered(np.where(cold, np.arange(len(cold)), -1))
     rows = np.flatnonzero(truth.lengths)
-    ranked = scorer.rank(Shelf(state, cold), audience.take(rows), metrics.DEPTH).products
+    ranked = scorer.rank(Shelf(state, cold, device=team.device), audience.take(rows), metrics.DEPTH).products
     return metrics.means(joined(metrics.per_user(ranked, truth.take(rows)), team))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 
 from data_prep.errors import InputError
 from data_prep.idmap import UNKNOWN
@@ -119,11 +120,14 @@ class Recommender:
         if not allowed.any():
             raise InputError(f"No {kind} is left to recommend. Check --allow, --exclude, --budget and --at.")
 
-        key = f"{kind} {options.search} {allowed.all()}"
+        if options.device == "cuda" and not torch.cuda.is_available():
+            raise InputError("--device is cuda, but torch sees no GPU here. Leave it out.")
+
+        key = f"{kind} {options.search} {options.device} {allowed.all()}"
         if key not in self._shelves or not np.array_equal(self._shelves[key].allowed, allowed):
-            self._shelves[key] = Shelf(self.state, allowed, kind)
+            self._shelves[key] = Shelf(self.state, allowed, kind, options.device)
         shelf, vectors = self._shelves[key], self.state.bundle_vectors
-        wanted = uses_index(options.search, user_count, len(shelf.numbers))
+        wanted = uses_index(options.search, user_count, len(shelf.numbers), options.device)
         if wanted and kind == "bundle" and vectors is not None and not shelf.is_indexed:
             sample = self.sample_audience(0)
             assert sample.vectors is not None
@@ -204,7 +208,8 @@ class Recommender:
         """A shelf with no filter, searched as `like` is."""
         if like.allowed.all():
             return like
-        return self.shelf(RecommendOptions(ignore_availability=True, search="index" if like.is_indexed else "exact"), 0)
+        search = "index" if like.is_indexed else "exact"
+        return self.shelf(RecommendOptions(ignore_availability=True, search=search, device=str(like.device)), 0)
 
     def _sources(self, audience: Audience, methods: np.ndarray) -> list[str]:
         """The model's name where it ranked from a history, and otherwise the path that was taken."""

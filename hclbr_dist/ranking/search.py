@@ -18,8 +18,11 @@ ALWAYS_EXACT_BELOW = 256
 
 
 class ExactSearch:
-    def __init__(self, vectors: Tensor, numbers: np.ndarray) -> None:
-        self._vectors, self._numbers = vectors if len(numbers) == len(vectors) else vectors[numbers], numbers
+    def __init__(self, vectors: Tensor, numbers: np.ndarray, device: torch.device | str = "cpu") -> None:
+        self._vectors, self._numbers = (
+            (vectors if len(numbers) == len(vectors) else vectors[numbers]).to(device),
+            numbers,
+        )
 
     def top(self, users: Tensor, k: int, hidden: Lists) -> Ranked:
         return top_k(users, self._vectors, k, hidden, self._numbers)
@@ -65,6 +68,6 @@ def _recall(found: np.ndarray, exact: np.ndarray) -> float:
     return float((exact[:, :, None] == found[:, None]).any(2).mean())
 
 
-def uses_index(search: str, users: int, bundles: int) -> bool:
-    pays = bundles >= INDEX_FROM_BUNDLES and users * bundles >= INDEX_FROM_SCORES
+def uses_index(search: str, users: int, bundles: int, device: str) -> bool:
+    pays = device == "cpu" and bundles >= INDEX_FROM_BUNDLES and users * bundles >= INDEX_FROM_SCORES
     return (search == "index" and bundles >= ALWAYS_EXACT_BELOW) or (search == "auto" and pays)

@@ -113,8 +113,11 @@ class State:
 class Shelf:
     """The products that may be recommended, with what speeds up ranking among them."""
 
-    def __init__(self, state: State, allowed: np.ndarray | None = None, kind: str = "bundle") -> None:
-        self.state, self.kind = state, kind
+    def __init__(
+        self, state: State, allowed: np.ndarray | None = None, kind: str = "bundle", device: torch.device | str = "cpu"
+    ) -> None:
+        """The bundle vectors are searched on `device`."""
+        self.state, self.kind, self.device = state, kind, device
         self.allowed = np.ones(state.count(kind), bool) if allowed is None else allowed
         self.numbers = np.flatnonzero(self.allowed).astype(np.int32)
         self._orders: dict[object, Ranked] = {}
@@ -122,7 +125,7 @@ class Shelf:
     @cached_property
     def search(self) -> ExactSearch:
         assert self.state.bundle_vectors is not None
-        return ExactSearch(self.state.bundle_vectors, self.numbers)
+        return ExactSearch(self.state.bundle_vectors, self.numbers, self.device)
 
     @property
     def is_indexed(self) -> bool:

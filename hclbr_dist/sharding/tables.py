@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 
 from data_prep.dataset import KINDS
 from hclbr_dist.ops.aggregate import Block
+from hclbr_dist.ops.device_blocks import Bags
 from hclbr_dist.ops.lists import Lists, distinct, key_of
-from hclbr_dist.ops.rows import Rows, Workspace, allocate, on_device
-from hclbr_dist.ops.updates import adam, update_rows
+from hclbr_dist.ops.rows import Indices, Rows, Workspace, as_tensor, has_kernels, take, upload, zeros
+from hclbr_dist.ops.updates import adam, update_rows, update_rows_with_torch
 from hclbr_dist.sharding.ownership import Ownership, Route
 from hclbr_dist.sharding.team import Team
 
@@ -33,8 +35,7 @@ class Tables(ABC):
         self.workspace = Workspace()
 
     def _zeros(self, width: int) -> Tensor:
-        rows = self.ownership.row_count
-        return allocate(rows, width) if self.device.type == "cpu" else torch.zeros(rows, width, device=self.device)
+        return zeros(self.ownership.row_count, width, self.device)
 
     def initialise(self, seed: int) -> None:
         """Xavier normal. A row's values do not depend on who owns it."""
@@ -73,7 +74,7 @@ class Tables(ABC):
 
 
 class _Table(nn.Module):
-    def __init__(self, values: Tensor, gradient: Tensor, workspace: Workspace) -> None:
+    def __init__(self, values: Tensor, gradient: Tensor | None, workspace: Workspace) -> None:
         super().__init__()
         self.values, self.gradient, self.workspace = nn.Parameter(values), gradient, workspace
 
@@ -86,7 +87,7 @@ class ReplicatedTables(Tables):
 
     def __init__(self, counts: dict[str, int], width: int, team: Team) -> None:
         super().__init__(Ownership(counts, team.alone()), width, {"first_moment": width, "second_moment": width})
-        self._table = _Table(self.values, self._zeros(width), self.workspace)
+        self._table = _Table(self.values, self._zeros(width) if has_kernels(self.device) else None, self.workspace)
         self._model: nn.Module = self._table
         if team.size > 1:
             # Every worker draws or loads the same values.
@@ -107,18 +108,17 @@ class ReplicatedTables(Tables):
         moments = self.state["first_moment"], self.state["second_moment"]
         gradient = self.dense_gradient(ticket)
         adam(self.values, gradient, moments, step, rate, decay)
-        if gradient.data_ptr() != self._table.gradient.data_ptr():
-            self._table.gradient.zero_()
+        if (buffer := self._table.gradient) is not None and gradient.data_ptr() != buffer.data_ptr():
+            buffer.zero_()
         self._table.values.grad = None
 
 
 @dataclass
 class Ticket:
     route: Route
-    # The rows that were asked of this worker, the distinct ones among them, and each one's requests.
-    asked: np.ndarray
-    touched: np.ndarray
-    requests: Lists
+    # The rows that were asked of this worker, and the update of the distinct ones among them.
+    asked: Indices
+    update: Callable[[Tensor, float, float], None]
 
 
 class ShardedTables(Tables):
@@ -141,10 +141,18 @@ class ShardedTables(Tables):
             starts = np.flatnonzero(np.diff(asked[order], prepend=-1, append=-1)).astype(np.int32)
             touched, requests = asked[order[starts[:-1]]], Lists.from_offsets(starts, order)
         located = np.split(positions, np.cumsum([len(part) for part in nodes[:-1]]))
-        return located, wanted, Ticket(route, asked, touched, requests)
+        return located, wanted, self._ticket(route, asked, touched, requests)
+
+    def _ticket(self, route: Route, asked: np.ndarray, touched: np.ndarray, requests: Lists) -> Ticket:
+        device, matrices = self.device, (self.values, self.state["row_moment"])
+        if has_kernels(device):
+            return Ticket(route, asked, partial(update_rows, *matrices, touched, requests))
+        rows, counts = upload(touched, device), upload(requests.lengths.astype(np.float32), device)
+        update = partial(update_rows_with_torch, *matrices, rows, Bags.on(device, requests), counts)
+        return Ticket(route, upload(asked, device), update)
 
     def _buffer(self, rows: int) -> Tensor:
-        if self.device.type == "cpu":
+        if has_kernels(self.device):
             return self.workspace.empty(rows, self.values.shape[1], self._in_transit)
         return torch.empty(rows, self.values.shape[1], dtype=self._in_transit, device=self.device)
 
@@ -153,26 +161,20 @@ class ShardedTables(Tables):
         route, workers = ticket.route, self.ownership.team.size
         values, gradients = self._buffer(route.buffer_rows), self._buffer(route.buffer_rows)
         (rows, answers), (gradient, self.gradients) = route.sides(values), route.sides(gradients)
-        Block.picking(ticket.asked).write(self.values, answers)
+        if has_kernels(self.device):
+            Block.picking(ticket.asked).write(self.values, answers)
+        else:
+            answers.copy_(take(self.values, ticket.asked))
         route.move_rows(values, to_owners=False)
         rows = rows.detach().requires_grad_()
-        if self.device.type == "cpu":
+        if has_kernels(self.device):
             (loss_of(Rows.of(rows, self.workspace, gradient.zero_())) / workers).backward()
         else:
             gradient.copy_(torch.autograd.grad(loss_of(Rows(rows.float())) / workers, rows)[0])
         route.move_rows(gradients, to_owners=True)
 
     def dense_gradient(self, ticket: Ticket) -> Tensor:
-        return torch.zeros_like(self.values).index_add_(0, on_device(ticket.asked, self.values), self.gradients.float())
+        return torch.zeros_like(self.values).index_add_(0, as_tensor(ticket.asked, self.device), self.gradients.float())
 
     def update(self, ticket: Ticket, step: int, rate: float, decay: float) -> None:
-        share = decay / self.ownership.team.size
-        update_rows(
-            self.values,
-            self.state["row_moment"],
-            ticket.touched,
-            ticket.requests,
-            self.gradients,
-            rate,
-            share,
-        )
+        ticket.update(self.gradients, rate, decay / self.ownership.team.size)

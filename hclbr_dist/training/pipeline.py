@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from data_prep.dataset import Dataset, Split
 from data_prep.errors import Diverged, InputError, Pruned
@@ -55,7 +54,7 @@ class _Pipeline:
     def __init__(self, dataset: Dataset, run: Run, team: Team, tracker: Tracker, listener: Listener | None) -> None:
         self.dataset, self.job, self.team, self.tracker, self.listener = dataset, run, team, tracker, listener
         config, self.phases = run.config, Phases()
-        fast = torch.cuda.is_bf16_supported(False) if team.device.type == "cuda" else has_fast_bfloat16()
+        fast = has_fast_bfloat16(team.device)
         self.config = replace(
             config, precision=config.precision or ("bfloat16" if all(team.gather(fast)) else "float32")
         )

@@ -2,18 +2,21 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.cuda import make_graphed_callables
 
 from hclbr_dist.config import Config
 from hclbr_dist.graph.batches import Batches
 from hclbr_dist.graph.dgl_import import planning_thread
 from hclbr_dist.graph.planner import Planner, Step
+from hclbr_dist.graph.resident import ResidentSteps
 from hclbr_dist.graph.shards import Shard
 from hclbr_dist.model.losses import loss_terms, total_loss
 from hclbr_dist.model.views import views
-from hclbr_dist.ops.rows import Rows
+from hclbr_dist.ops.rows import Rows, has_kernels
 from hclbr_dist.sharding.tables import ReplicatedTables, ShardedTables, Tables
 from hclbr_dist.sharding.team import Team
 
@@ -37,26 +40,51 @@ class Stepper:
         self._step_seconds = FIRST_STEP_SECONDS
         self.pairs_per_step = config.batch_size * team.size
         self.pair_count = int(shard.graphs["bundle_view"].degrees[: shard.ownership.counts["user"]].sum())
+        self._resident = None
+        if config.plan == "full" and not has_kernels(team.device):
+            self._resident = ResidentSteps(shard, self.batches, config, team)
+        self._names: list[str] = []
+        self._replay: Any = None
+
+    def _terms(self, rows: Rows, step: Step) -> Tensor:
+        """The loss terms, and last their total."""
+        terms = loss_terms(views(rows, step.blocks, self._config.normalize_layers), step.batch, self._config)
+        self._names = [*terms, "total"]
+        return torch.stack([*terms.values(), total_loss(terms, self._config)])
+
+    def _differentiate(self, step: Step) -> Tensor:
+        if self._resident and self._config.cuda_graphs and self._team.device.type == "cuda" and not self._replay:
+            # Every resident step is this one, refilled, and the table shares its memory with this argument.
+            table = self._tables.values.detach().requires_grad_()
+            self._replay = make_graphed_callables(lambda table: self._terms(Rows(table), step), (table,))
+        found = []
+
+        def loss_of(rows: Rows) -> Tensor:
+            found.append(self._replay(rows.values) if self._replay else self._terms(rows, step))
+            return found[0][-1]
+
+        self._tables.differentiate(step.ticket, loss_of)
+        # A replay writes over its last result.
+        return found[0].detach().clone()
 
     def differentiate(self, step: Step) -> dict[str, Tensor]:
         """Leave the step's gradient in the tables, and return its loss terms."""
-        terms: dict[str, Tensor] = {}
+        terms = self._differentiate(step)
+        return dict(zip(self._names, terms, strict=True))
 
-        def loss_of(rows: Rows) -> Tensor:
-            terms.update(loss_terms(views(rows, step.blocks, self._config.normalize_layers), step.batch, self._config))
-            terms["total"] = total_loss(terms, self._config)
-            return terms["total"]
+    def planned(self, steps: range, pairs_seen: int) -> Iterator[Step]:
+        def seen_before(step: int) -> int:
+            return pairs_seen + (step - steps.start) * self.pairs_per_step
 
-        self._tables.differentiate(step.ticket, loss_of)
-        return {name: term.detach() for name, term in terms.items()}
+        def epoch_of(step: int) -> int:
+            return seen_before(step) // self.pair_count
 
-    def _planned(self, steps: range, pairs_seen: int) -> Iterator[Step]:
         def plan(step: int) -> Step:
-            seen = pairs_seen + (step - steps.start) * self.pairs_per_step
-            return self.planner.plan(self.batches.draw(step, seen), step, seen // self.pair_count)
+            return self.planner.plan(self.batches.draw(step, seen_before(step)), step, epoch_of(step))
 
-        if self._config.plan == "full" and self._team.device.type == "cpu":
-            yield from map(plan, steps)
+        if self._config.plan == "full":
+            resident = self._resident
+            yield from resident.steps(steps, pairs_seen, [*map(epoch_of, steps)]) if resident else map(plan, steps)
             return
         if self._team.device.type == "cpu" and torch.get_num_threads() == 1:
             # With one core there is nothing to overlap, and switching costs.
@@ -69,15 +97,19 @@ class Stepper:
                 coming = planning_thread().submit(plan, step + 1)
             yield ready
 
-    def run(self, steps: range, pairs_seen: int, rate: float) -> dict[str, float]:
-        """Take some steps, counted from 0. Returns each loss term's mean over them and over the workers."""
+    def take(self, steps: range, pairs_seen: int, rate: float) -> Tensor:
+        """Take some steps, counted from 0, without waiting for the device. Returns their mean loss terms."""
         assert self._config.weight_decay is not None
-        history, started = [], time.monotonic()
+        history = []
+        for number, step in zip(steps, self.planned(steps, pairs_seen), strict=True):
+            history.append(self._differentiate(step))
+            self._tables.update(step.ticket, number + 1, rate, self._config.weight_decay)
+        return torch.stack(history).mean(0)
+
+    def run(self, steps: range, pairs_seen: int, rate: float) -> dict[str, float]:
+        """Take some steps, and wait for each loss term's mean over them and over the workers."""
+        started = time.monotonic()
         with self._team.deadline(max(STUCK_SECONDS, STUCK_SLOWDOWN * self._step_seconds * len(steps))):
-            for number, step in zip(steps, self._planned(steps, pairs_seen), strict=True):
-                terms = self.differentiate(step)
-                self._tables.update(step.ticket, number + 1, rate, self._config.weight_decay)
-                history.append(torch.stack(list(terms.values())))
-            means = self._team.sum(torch.stack(history).mean(0).cpu().numpy()) / self._team.size
+            means = self._team.sum(self.take(steps, pairs_seen, rate).cpu().numpy()) / self._team.size
         self._step_seconds = (time.monotonic() - started) / len(steps)
-        return dict(zip(terms, means.tolist(), strict=True))
+        return dict(zip(self._names, means.tolist(), strict=True))

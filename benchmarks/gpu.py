@@ -1,0 +1,143 @@
+"""Checks and times the GPU path in one go. It needs no Ray, W&B or network.
+
+With --rehearse it runs the same code on a CPU with the kernels off, on small catalogues. Those timings mean nothing.
+"""
+
+import math
+import os
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+
+import hclbr_dist as api
+from benchmarks import bench as shared
+from benchmarks.bench import Bench, Figures, Trainer, command_line, seconds
+from benchmarks.crosscbr import CrossCBR
+from benchmarks.epochs import LIKE, step_against_floors
+from benchmarks.scale import against_stock_recipe
+from data_prep.tasks import core_count
+from hclbr_dist.graph.shards import TRAINING, Shard
+from hclbr_dist.ops import device_blocks, rows
+from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ops.topk import top_k
+from hclbr_dist.sharding.team import Team
+
+CATALOGUES = ("Youshu", "NetEase-shaped", "iFashion-shaped")
+REHEARSAL_SHAPE = (3000, 2000, 3000, 20_000, 40_000, 10_000)
+
+
+def _median_ms(work: Callable[[], object], repeats: int = 9) -> float:
+    work()
+    return 1e3 * float(np.median([seconds(work) for _ in range(repeats)]))
+
+
+def checks(bench: Bench) -> Figures:
+    """The tests of the code that a GPU runs."""
+    marks = "gpu" if bench.device == "cuda" else "not gpu"
+    command = [sys.executable, "-m", "pytest", "-q", "-m", marks, "tests/test_devices.py", "tests/test_ops.py"]
+    subprocess.run(command, cwd=Path(__file__).parent.parent, check=True)
+    yield {"passed": marks}
+
+
+def epoch(bench: Bench) -> Figures:
+    """Seconds an epoch, with and without a CUDA graph, and CrossCBR's at each loader setting."""
+    for name in CATALOGUES:
+        dataset = bench.dataset(name)
+        peer = CrossCBR(bench.peer, dataset, LIKE[name], bench.device)
+        peer.epoch_seconds(0, 2)
+        loaders = sorted({min(count, core_count()) for count in (0, 4, 10)})
+        theirs = {count: peer.epoch_seconds(count, None if count else 20) for count in loaders}
+        for cuda_graphs in (False, True):
+            trainer = Trainer.of(dataset, bench.team, cuda_graphs=cuda_graphs)
+            steps = trainer.stepper.pair_count / trainer.config.batch_size
+            ours = steps * trainer.step_seconds(math.ceil(max(steps, 50)))
+            figures = {"data": name, "cuda_graphs": cuda_graphs, "ours": ours, "crosscbr_by_loader_workers": theirs}
+            yield figures | {"ratio": min(theirs.values()) / ours}
+
+
+def accuracy(bench: Bench) -> Figures:
+    """Youshu's test metrics for each seed, to set beside the CPU's in docs/benchmarks.md."""
+    settings = {"device": bench.device, "workers": 1, "rerank": False, "refit": False, "wandb_mode": "disabled"}
+    for seed in range(3 if bench.device == "cuda" else 1):
+        report = api.train(bench.dataset("Youshu").location, bench.fresh("accuracy"), seed=seed, **settings)
+        yield {"seed": seed, "test": report["test"], "steps": report["steps"], "seconds": report["seconds"]}
+
+
+def aggregation(bench: Bench) -> Figures:
+    """Milliseconds for one sum over a whole graph, by each method. Ours is segments of SEGMENT."""
+    device = bench.team.device
+    for name in CATALOGUES:
+        graph = Shard(bench.dataset(name), TRAINING, Team()).graphs["item_view"]
+        weights, count = graph.column_scale(graph.neighbours), len(graph.degrees)
+        source, times = torch.randn(count, 64, device=device), {}
+        for segment in (32, 128, 512, len(weights)):
+            with mock.patch.object(device_blocks, "SEGMENT", segment):
+                bags = device_blocks.Bags.on(device, graph.lists, weights)
+            times[f"segments of {segment}"] = _median_ms(lambda: bags.of(source))
+        offsets, columns, values = (rows.upload(part, device) for part in (graph.offsets, graph.neighbours, weights))
+        matrix = torch.sparse_csr_tensor(offsets, columns, values, size=(count, count), check_invariants=False)
+        times["sparse CSR"] = _median_ms(lambda: matrix @ source)
+        yield {"data": name, "edges": len(weights), "largest_degree": int(graph.degrees.max()), "ms": times}
+
+
+def floors(bench: Bench) -> Figures:
+    """Milliseconds in each phase of a step without a CUDA graph, and the least that the card allows."""
+    for name in CATALOGUES:
+        yield {"data": name} | step_against_floors(Trainer.of(bench.dataset(name), bench.team))
+
+
+def sampled(bench: Bench) -> Figures:
+    """Pairs a second on 10M users: ours, what the host's planning alone allows, and DGL's stock recipe."""
+    dataset = bench.dataset("reference")
+    trainer, steps = Trainer.of(dataset, bench.team, plan="sampled"), range(100)
+    trainer.step_seconds(1)
+    planning = seconds(lambda: sum(1 for _ in trainer.stepper.planned(steps, 0)))
+    yield {"planning_alone": len(steps) * trainer.config.batch_size / planning}
+    yield against_stock_recipe(dataset, trainer)
+
+
+def top_20(bench: Bench) -> Figures:
+    """Users a second for the exact top 20 of the reference catalogue's bundles, with 20 hidden from each."""
+    bundle_count = shared.SHAPES["reference"][1]
+    user_count, rng = bundle_count // 10, np.random.default_rng(0)
+    users, bundles = torch.randn(user_count, 128), torch.randn(bundle_count, 128, device=bench.device)
+    hidden = np.sort(rng.integers(bundle_count, size=(user_count, 20), dtype=np.int32))
+    known = Lists.from_lengths(np.full(user_count, 20), hidden.ravel())
+    yield {"users_per_second": 1e3 * user_count / _median_ms(lambda: top_k(users, bundles, 20, known), 3)}
+
+
+def main() -> int:
+    named = {f.__name__: f for f in (checks, epoch, accuracy, aggregation, floors, top_20, sampled)}
+    parser = command_line("python -m benchmarks.gpu", named)
+    parser.add_argument("--rehearse", action="store_true", help="try this script out on a CPU")
+    arguments = parser.parse_args()
+    if arguments.rehearse:
+        rows.KERNEL_DEVICES = ()
+        shared.SHAPES.update(dict.fromkeys(shared.SHAPES, REHEARSAL_SHAPE))
+    elif not torch.cuda.is_available():
+        parser.error("torch sees no GPU")
+    work = arguments.work.resolve() / ("rehearsal" if arguments.rehearse else "")
+    bench = Bench(arguments.data.resolve(), arguments.peer.resolve(), work, "cpu" if arguments.rehearse else "cuda")
+    card = "none" if arguments.rehearse else torch.cuda.get_device_name()
+    bench.record("machine", {"card": card, "cores": os.cpu_count(), "torch": torch.__version__})
+    failed = []
+    for name in arguments.names or named:
+        # One failure must not cost the other figures.
+        try:
+            for figures in named[name](bench):
+                bench.record(name, figures)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+    bench.record("failed", {"names": failed})
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
