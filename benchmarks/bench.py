@@ -146,7 +146,7 @@ class Trainer(NamedTuple):
         team = team or Team()
         precision = "bfloat16" if has_fast_bfloat16(team.device) else "float32"
         config = settle(Config.of({"precision": precision} | settings), dataset, team.size)
-        shard, tables = Shard(dataset, TRAINING, team), make_tables(dataset.counts, config, team)
+        shard, tables = Shard.for_plan(config.plan, dataset, TRAINING, team), make_tables(dataset.counts, config, team)
         tables.initialise(config.seed)
         return cls(config, shard, tables, Stepper(shard, tables, config, team))
 

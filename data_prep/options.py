@@ -8,6 +8,8 @@ from data_prep.errors import InputError, suggestion
 
 MAX_ID_BYTES = 1024
 MAX_LINE_BYTES = 4 << 20
+# Fewer validation users with a history than this can choose neither an epoch nor a method.
+ENOUGH_USERS = 50
 MAX_NODES = 2**31 - 1
 MIN_MEMORY_BYTES = 500 * 10**6
 

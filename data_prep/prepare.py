@@ -3,7 +3,7 @@
 import hashlib
 import re
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -31,6 +31,7 @@ T = TypeVar("T")
 # The split and the echo are judged on the rows of this many users, fewer if their rows would be too many.
 SAMPLE_USERS = 100_000
 SAMPLE_ROWS = 2_000_000
+FEWEST_BUYERS = 1.1
 BYTES_PER_PARTITION_ROW = 150
 MOST_ROWS_PER_PARTITION = 4_000_000
 _OWN_NAMES = re.compile(r"data-[0-9a-f]{12}|\.manifest\.json\..*\.tmp")
@@ -159,7 +160,9 @@ class _Preparation:
                 "withheld": {why: n for why in ("withheld as future", "withheld as echo") if (n := tally.sums[why])},
                 "rows_read": dict(tables.rows_read),
                 "dropped": {table: dict(+reasons) for table, reasons in tables.dropped.items() if +reasons},
-                "notes": self._notes(rule, bool(edges["user_item"]) and "user_item" not in tables.dated),
+                "notes": self._notes(
+                    rule, tables.dated, edges, tally, sorted(set().union(*(s.unread_dates for s in staged)))
+                ),
             },
         }
 
@@ -172,9 +175,26 @@ class _Preparation:
                 tally.merge(counted)
         return tally
 
-    def _notes(self, rule: SplitRule, undated_items: bool) -> list[str]:
+    def _notes(
+        self,
+        rule: SplitRule,
+        dated: Container[str],
+        edges: dict[str, dict[str, int]],
+        tally: Tally,
+        unread_dates: list[str],
+    ) -> list[str]:
         notes = []
-        if undated_items and rule.method in ("time", "last"):
+        if unread_dates:
+            notes.append(
+                f"{', '.join(unread_dates[:5])} was not read. If it dates the rows, pass --column timestamp=NAME"
+            )
+        if rule.method == "random" and (unread_dates or "user_bundle" in dated):
+            notes.append("a random split trains on the future, so its metrics overstate what serving will achieve")
+        if sum(edges["user_bundle"].values()) < FEWEST_BUYERS * tally.sums["bundle_user sources"]:
+            notes.append(
+                "most bundles have one user. If bundle_id numbers orders, name the column of kits or sets instead"
+            )
+        if edges["user_item"] and "user_item" not in dated and rule.method in ("time", "last"):
             notes.append("user_item has no timestamps, so it could not be cut in time")
         if self.source.ignored:
             notes.append(f"not read, since no table has their names: {', '.join(self.source.ignored[:10])}")

@@ -74,6 +74,8 @@ def find_source(location: Location, options: PrepareOptions) -> Source:
             source.ignored.remove(lone[0])
         elif not places and all(re.search(r"=|\d", name) for name in lone):
             places["orders"], source.ignored = location, []
+    if location in places.values():
+        source.ignored = []
     _check_tables(set(places), location)
     source.files = {table: _files(place, table, options) for table, place in places.items()}
     return source

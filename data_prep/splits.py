@@ -9,12 +9,10 @@ from data_prep.dataset import Split
 from data_prep.errors import InputError
 from data_prep.hashing import scramble, uniform
 from data_prep.numbering import NO_MOMENT
-from data_prep.options import PrepareOptions
+from data_prep.options import ENOUGH_USERS, PrepareOptions
 from data_prep.reading.values import parse_moment
 from data_prep.scratch import Arrays
 
-# Fewer validation users with a history than this cannot choose an epoch.
-ENOUGH_USERS = 50
 NEVER = np.iinfo(np.int64).max
 
 
@@ -133,6 +131,9 @@ def _time_cutoffs(moments: np.ndarray, options: PrepareOptions) -> tuple[int, in
         return float(np.searchsorted(moments, moment)) / len(moments)
 
     validation_from = parse_moment(options.validation_from, "--validation-from") if options.validation_from else None
+    if validation_from is not None and not moments[0] < validation_from <= moments[-1]:
+        span = " to ".join(date_text(int(moment)) for moment in moments[[0, -1]])
+        raise InputError(f"The user-bundle pairs run from about {span}. Put --validation-from between those.")
     # What follows the start of validation is divided in the ratio of the two shares.
     held_share = options.validation_share + options.test_share
     held = held_share if validation_from is None else 1 - share_before(validation_from)

@@ -1,5 +1,6 @@
 """The first stage: one source file becomes rows of text IDs and moments, with every row accounted for."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 MOMENT_COLUMNS = ("timestamp", "available_from", "available_to")
 # Contents read from order lines are staged apart, because a given bundle_item wins over them.
 ORDERED_CONTENTS = "ordered_bundle_item"
+_DATE_LIKE = r"(?i:date|time|(^|[\W_])(at|on|ts|dt|day|when)$)|[a-z](At|On)$"
 _TRUE_WORDS = ("1", "1.0", "true", "t", "yes", "y", "x")
 _RETURN_WORDS = r"^(return(ed)?|refund(ed)?|cancel(l?ed|lation)?|void(ed)?)([^a-z]|$)"
 
@@ -53,6 +55,8 @@ class Staged:
     # Each of our columns, with the squeezed name that it had.
     columns_found: set[tuple[str, str]] = field(default_factory=set)
     filtered: bool = False
+    # Columns whose names suggest a moment, in a table that was read without one.
+    unread_dates: set[str] = field(default_factory=set)
 
 
 def stage_file(file: SourceFile, scratch: Location) -> Staged:
@@ -82,6 +86,8 @@ class _Stager:
     def wanted(self, names: list[str]) -> list[str]:
         found = self.file.columns.require(names, self.file.location)
         self.staged.columns_found |= {(column, squeeze(names[at])) for column, at in found.items()}
+        if "timestamp" in self.file.columns.optional and "timestamp" not in found:
+            self.staged.unread_dates |= {name for name in names if re.search(_DATE_LIKE, name)}
         if self.table in NODE_TABLES:
             return [name for name in names if squeeze(name)]
         in_condition = set(map(squeeze, self.condition.columns if self.condition else ()))

@@ -1,11 +1,14 @@
 import csv
 import json
+import shutil
 import socket
 import struct
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 
+import hclbr_dist as api
 from data_prep.dataset import KINDS, RELATIONS, Split, ends
 from hclbr_dist.store.arrays import Arrays
 from hclbr_dist.store.run import Run
@@ -65,9 +68,32 @@ def all_edges(dataset):
     return {relation: edges(dataset, relation) for relation in RELATIONS}
 
 
+def given_split(dataset, folder, change=lambda parts: parts):
+    """The dataset's pairs as a source with a given split, after a change to its three parts."""
+    parts = change([sorted(edges(dataset, "user_bundle", [split])) for split in list(Split)[:3]])
+    tables = {
+        f"user_bundle_{name}": [("user_id", "bundle_id"), *rows]
+        for name, rows in zip(("train", "valid", "test"), parts, strict=True)
+        if rows
+    }
+    for relation in RELATIONS[1:]:
+        tables[relation] = [[f"{kind}_id" for kind in relation.split("_")], *edges(dataset, relation, [Split.TRAIN])]
+    return api.prepare(write_source(folder / "source", **tables), folder / "dataset")
+
+
 def served_tables(run):
     arrays = Arrays(Run.open(run).model_folder / "tables")
     return np.concatenate([arrays.whole(f"{kind}.values") for kind in KINDS])
+
+
+def without_ids(run, folder, every):
+    """A copy of a run, in which every nth ID of each kind is one that no dataset has."""
+    shutil.copytree(run, folder)
+    for file in folder.glob("model-*/ids/*.parquet"):
+        table = pq.read_table(file)
+        renamed = [f"gone {one}" if at % every == 0 else one for at, one in enumerate(table["id"].to_pylist())]
+        pq.write_table(table.set_column(1, "id", [renamed]), file)
+    return Run.open(folder)
 
 
 def wandb_runs(folder):

@@ -18,7 +18,7 @@ EXACT |= {"ucl_weight": 0.3, "scl_weight": 0.2, "fanouts": [1000], "augmentation
 
 def parts_for(dataset, team, **settings):
     config = Config.of(EXACT | settings)
-    shard, tables = Shard(dataset, TRAINING, team), make_tables(dataset.counts, config, team)
+    shard, tables = Shard.for_plan(config.plan, dataset, TRAINING, team), make_tables(dataset.counts, config, team)
     tables.initialise(0)
     return config, shard, tables, Stepper(shard, tables, config, team)
 

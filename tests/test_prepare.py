@@ -278,3 +278,17 @@ def test_the_pinned_youshu_is_the_published_one(mirror, tmp_path, real_data):
     place.symlink_to(real_data / "Youshu")
     dataset = api.prepare(api.download("Youshu", tmp_path / "source", address), tmp_path / "dataset")
     assert dataset.counts == {"user": 8039, "bundle": 4771, "item": 32770}
+
+
+@pytest.mark.parametrize(("column", "is_read"), [("InvoiceDate", True), ("purchased_at", True), ("boughtOn", False)])
+def test_a_date_column_is_read_or_named_in_a_note(tmp_path, column, is_read):
+    tables = random_tables(0, dated=True)
+    tables["user_bundle"][0][2] = column
+    manifest = prepared(tmp_path, tables).manifest
+    assert manifest["dated"] == is_read
+    assert any(note.startswith(f"{column} was not read") for note in manifest["summary"]["notes"]) != is_read
+
+
+def test_a_cut_off_outside_the_data_is_told_the_datas_span(tmp_path):
+    with pytest.raises(InputError, match=r"run from about 2023-11-14 .* to 2024-01-12"):
+        prepared(tmp_path, random_tables(0, dated=True), validation_from="2025-01-01")

@@ -150,19 +150,39 @@ def test_the_preflight_passes(head, tmp_path):
     assert len(re.findall(r"^ok ", output, re.MULTILINE)) == 5 and not list(tmp_path.iterdir())
 
 
-def test_a_sweep_logs_each_trial_to_one_wandb_group_and_saves_the_winner(head, shop, tmp_path):
-    (tmp_path / "grid.yaml").write_text("learning_rate: [0.00001, 0.01]")
-    settings = as_arguments(QUICK | {"max_steps": 30, "wandb_mode": "offline"})
-    head.run(
+def test_a_sweep_prunes_logs_each_trial_to_one_wandb_group_and_saves_the_winner(head, shop, tmp_path):
+    (tmp_path / "grid.yaml").write_text("learning_rate: [0.01, 0.00001, 1e30]")
+    # With two threads each, the trials run one after another.
+    settings = as_arguments(QUICK | {"max_steps": 60, "wandb_mode": "offline", "threads": 2})
+    output = head.run(
         "--", "jobs/sweep.py", shop.location, out := tmp_path / "sweep", "--grid", tmp_path / "grid.yaml", *settings
     )
-    assert yaml.safe_load((out / "best.yaml").read_text())["learning_rate"] == 0.01
+    assert "Traceback" not in output
+    best = yaml.safe_load((out / "best.yaml").read_text())
+    assert (best["learning_rate"], best["batch_size"]) == (0.01, 256) and not {"max_steps", "threads"} & best.keys()
+    trials = json.loads((out / "trials.json").read_text())
+    assert [trial["outcome"] for trial in trials] == ["finished", "pruned", "diverged"]
     runs = {run["config"]["learning_rate"]: run for run in wandb_runs(out)}
-    assert {run["group"] for run in runs.values()} == {"sweep"}
-    for trial in json.loads((out / "trials.json").read_text()):
+    assert len(runs) == 3 and {run["group"] for run in runs.values()} == {"sweep"}
+    for trial, validations in zip(trials, (6, 4), strict=False):
         run = runs[trial["settings"]["learning_rate"]]
-        assert [row["step"] for row in run["history"] if "validation/ndcg@20" in row] == [10, 20, 30]
+        steps = [row["step"] for row in run["history"] if "validation/ndcg@20" in row]
+        assert steps == [10, 20, 30, 40, 50, 60][:validations]
         assert run["summary"]["best/ndcg@20"] == trial["ndcg@20"]
+
+
+def test_a_stopped_job_leaves_no_worker_and_a_run_that_resumes(head, shop, tmp_path):
+    settings = QUICK | {"max_steps": 10**6, "plateaus": 10**6, "checkpoint_seconds": 0}
+    arguments = ["--", "jobs/train.py", shop.location, run := tmp_path / "run", *as_arguments(settings)]
+    job = head.submit("--submission-id", "stopped", *arguments)
+    wait_for(lambda: list(run.glob("checkpoints/step-*/index.json")))
+    assert head.workers()
+    subprocess.run(["ray", "job", "stop", "stopped"], env=head.environment, check=True, capture_output=True)
+    job.communicate(timeout=60)
+    wait_for(lambda: not head.workers(), 30)
+    step = max(int(file.parent.name.split("-")[1]) for file in run.glob("checkpoints/step-*/index.json"))
+    metrics = api.train(shop.location, run, **settings | {"max_steps": step + 10})
+    assert [row["step"] for row in metrics["history"]] == list(range(10, step + 11, 10))
 
 
 def test_gpu_nodes_that_have_yet_to_start_are_used_with_cores_for_sampling():

@@ -197,3 +197,21 @@ def test_exported_vectors_give_the_embeddings_score(shop, tmp_path):
     assert [np.dot(users[user], bundles[bundle]) for user, bundle in pairs(rows)] == pytest.approx(
         rows["score"].to_pylist(), abs=1e-4
     )
+
+
+@pytest.mark.parametrize("stored", ["{}", "{}.0"])
+def test_a_whole_number_is_known_with_or_without_its_decimal_zero(tmp_path, capsys, stored):
+    tables = {
+        name: [rows[0], *([stored.format(cell[1:]) for cell in row] for row in rows[1:])]
+        for name, rows in random_tables(0).items()
+    }
+    api.prepare(write_source(tmp_path / "source", **tables), tmp_path / "dataset")
+    api.train(tmp_path / "dataset", tmp_path / "run", model="popularity")
+    first = Recommender.load(tmp_path / "run").recommend("3", 2)["bundle_id"].to_pylist()
+    options = RecommendOptions(k=1, exclude=[first[0].removesuffix(".0") + ".00", first[0].removesuffix(".0"), "x"])
+    summary = api.recommend(tmp_path / "run", tmp_path / "out.parquet", ["3", "3.0", "3.5"], options=options)
+    rows = pq.read_table(tmp_path / "out.parquet")
+    assert rows["source"].to_pylist() == ["popularity", "popularity", "new_user:popularity"]
+    assert rows["bundle_id"].to_pylist()[:2] == [first[1]] * 2 and summary["rows"] == 3
+    said = capsys.readouterr().err
+    assert "1 of the 3 user IDs are unknown" in said and "bundle IDs in --exclude are unknown" in said

@@ -21,21 +21,9 @@ from hclbr_dist.store.run import Run
 from hclbr_dist.training import loop
 from hclbr_dist.training.sizing import check_fits
 from hclbr_dist.training.stepper import Stepper
-from tests.helpers import QUICK, as_arguments, edges, served_tables, write_source
+from tests.helpers import QUICK, as_arguments, given_split, served_tables, write_source
 
 PLANS = [{"plan": "full"}, {"plan": "sampled"}]
-
-
-def given_split(dataset, folder, change=lambda parts: parts):
-    """The dataset's pairs as a source with a given split, after a change to its three parts."""
-    parts = change([sorted(edges(dataset, "user_bundle", [split])) for split in list(Split)[:3]])
-    tables = {
-        f"user_bundle_{name}": [("user_id", "bundle_id"), *rows]
-        for name, rows in zip(("train", "valid", "test"), parts, strict=True)
-    }
-    for relation in RELATIONS[1:]:
-        tables[relation] = [[f"{kind}_id" for kind in relation.split("_")], *edges(dataset, relation, [Split.TRAIN])]
-    return api.prepare(write_source(folder / "source", **tables), folder / "dataset")
 
 
 def test_a_run_beats_popularity_and_stores_its_metrics(shop_run):
@@ -94,6 +82,18 @@ def test_a_longer_limit_and_a_damaged_checkpoint_both_end_as_an_unbroken_run(sho
     assert api.train(shop.location, run, **settings)["steps"] == 40
     assert "Resuming from step 20" in capsys.readouterr().err
     np.testing.assert_array_equal(served_tables(run), served_tables(tmp_path / "unbroken"))
+
+
+def test_damaged_indexes_and_served_vectors_are_noticed(shop, tmp_path):
+    api.train(shop.location, run := tmp_path / "run", **QUICK)
+    for file in run.glob("checkpoints/step-*/index.json"):
+        file.write_text("{")
+    with pytest.raises(InputError, match="No checkpoint"):
+        api.train(shop.location, run, **QUICK | {"max_steps": 50})
+    (vectors,) = run.glob("model-*/serving/bundle_vectors*")
+    vectors.write_bytes(vectors.read_bytes()[:-512] + bytes(512))
+    with pytest.raises(InputError, match="checksum"):
+        Recommender.load(run)
 
 
 def test_damaged_best_tables_do_not_cost_the_checkpoints(shop, tmp_path, capsys):
@@ -167,29 +167,6 @@ def test_a_sampled_metric_says_so_and_covers_the_full_one(shop, shop_run, tmp_pa
     users, everyone = metrics["users"]["test"], api.evaluate(shop_run)["baselines"]["popularity"]
     assert users["sampled"] and 150 < users["users"] < 250 < users["of"]
     assert 0 < abs(metrics["test"]["recall@20"] - everyone["recall@20"]) < users["margin_95"]["recall@20"]
-
-
-def test_daily_retraining_never_scores_what_the_earlier_model_saw(shop, tmp_path):
-    def yesterday(parts):
-        return [[pair for pair in parts[0] if pair[0] != "u5" and pair[1] != "b3"], parts[1][::2], parts[2][::2]]
-
-    def today(parts):
-        return [[*parts[0], ("newcomer", "b1"), ("u1", "launch")], parts[1], [*parts[2], ("newcomer", "launch")]]
-
-    old, new = given_split(shop, tmp_path / "old", yesterday), given_split(shop, tmp_path / "new", today)
-    api.train(old.location, live := tmp_path / "live", **QUICK | {"max_steps": 100})
-    unseen = edges(new, "user_bundle", [Split.TEST]).keys() - edges(old, "user_bundle").keys()
-    brief = QUICK | {"max_steps": 1}
-    warm = api.train(new.location, tmp_path / "warm", **brief, init_from=str(live))
-    cold = api.train(new.location, tmp_path / "cold", **brief)
-    for report in (warm, api.evaluate(live, new.location)):
-        assert report["users"]["test"]["users"] == len({user for user, _ in unseen})
-        assert sum(band["pairs"] for band in report["by_bundle_popularity"].values()) == len(unseen)
-    assert api.compare([tmp_path / "warm", tmp_path / "cold"]).warnings() and cold["test_set"] != warm["test_set"]
-    assert "cold" in api.compare([live, tmp_path / "cold"], new.location).worse()
-    assert api.compare([tmp_path / "warm", tmp_path / "cold"], new.location).worse() == ["cold"]
-    with pytest.raises(InputError, match="has seen every validation pair"):
-        api.train(old.location, tmp_path / "again", **brief, init_from=str(live))
 
 
 def test_dataset_and_run_on_s3_and_a_copy_that_serves_alone(s3, shop_source, shop, tmp_path, monkeypatch):

@@ -1,7 +1,9 @@
 """Several workers against one, on real Gloo groups."""
 
 import json
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,18 +12,24 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from data_prep.dataset import KINDS, Dataset
+from data_prep.errors import InputError
 from data_prep.storage import Location
-from hclbr_dist.cluster.preflight import gradient_error
+from hclbr_dist.cluster.launch import require_shared
+from hclbr_dist.cluster.preflight import TOLERANCE, gradient_error
 from hclbr_dist.config import Config
 from hclbr_dist.graph import inference
 from hclbr_dist.graph.shards import TRAINING, Shard
+from hclbr_dist.sharding.tables import ShardedTables
 from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.checkpoints import Checkpoints, LoopState
 from hclbr_dist.store.run import Run
+from hclbr_dist.training import stepper
 from hclbr_dist.training.defaults import settle
 from hclbr_dist.training.pipeline import run_worker
 from hclbr_dist.training.stepper import Stepper, make_tables
-from tests.helpers import QUICK
+from hclbr_dist.training.warm_start import start_from
+from tests.helpers import QUICK, without_ids
+from tests.steps import parts_for
 
 LAYOUTS = [("full", "replicated"), ("sampled", "replicated"), ("sampled", "sharded")]
 SHARDED = QUICK | {"plan": "sampled", "tables": "sharded", "precision": "float32", "rerank": True, "device": "cpu"}
@@ -60,6 +68,15 @@ def measure(team, dataset, folder):
         checkpoints.save(tables, LoopState(step=5))
     arrays["checkpoint"] = whole(tables, team)
 
+    for plan, kind in LAYOUTS:
+        config = config_for(dataset, plan=plan, tables=kind)
+        tables = make_tables(dataset.counts, config, team)
+        tables.initialise(0)
+        start_from(
+            Run.open(folder / "yesterday"), dataset, Shard.for_plan(plan, dataset, TRAINING, team), tables, config
+        )
+        arrays[f"warm {plan} {kind}"] = whole(tables, tables.ownership.team)[:, :64]
+
     # The first team trains. The others find the run at its last step, and only evaluate it again.
     config, place = replace(config_for(dataset), workers=team.size), Location.of(folder / "run")
     run = team.agree(
@@ -81,6 +98,7 @@ def in_process(rank, size, dataset, folder):
 @pytest.fixture(scope="module")
 def results(shop, shop_run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("workers")
+    without_ids(shop_run, folder / "yesterday", every=10)
     for size in (2, 3, 1):
         torch.multiprocessing.spawn(in_process, (size, shop.location.path, folder), nprocs=size)
     return {
@@ -114,3 +132,39 @@ def test_evaluation_is_the_same_at_any_worker_count(results, workers):
         assert ours["baselines"][name] == pytest.approx(values, abs=1e-9)
     # The reranker's sums are added in another order.
     assert ours["test"] == pytest.approx(theirs["test"], abs=2e-3)
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.parametrize(("plan", "tables"), LAYOUTS)
+def test_a_warm_start_is_the_same_at_any_worker_count(results, workers, plan, tables):
+    np.testing.assert_allclose(results[workers][f"warm {plan} {tables}"], results[1]["warm full replicated"], atol=1e-4)
+
+
+def stuck_in_a_step(rank, dataset, folder):
+    dist.init_process_group("gloo", f"file://{folder}/meeting", world_size=2, rank=rank)
+    team, dataset = Team.joined(torch.device("cpu")), Dataset.open(dataset)
+    *_, steps = parts_for(dataset, team)
+    steps.run(range(1), 0, 0.01)
+    steps.run(range(1, 3), 0, 0.01)
+    stepper.STUCK_SECONDS = 1
+    if team.leads:
+        steps.run(range(3, 5), 0, 0.01)
+    time.sleep(60)
+
+
+def test_a_worker_whose_peer_is_stuck_ends_so_that_ray_restarts_them(tiny, tmp_path, capfd):
+    with pytest.raises(torch.multiprocessing.ProcessExitedException, match="process 0 terminated with exit code 1"):
+        torch.multiprocessing.spawn(stuck_in_a_step, (tiny.location.path, tmp_path), nprocs=2)
+    assert "Timeout" in capfd.readouterr().err
+
+
+def test_the_preflight_fails_gradients_that_are_not_numbers(tiny, monkeypatch):
+    monkeypatch.setattr(ShardedTables, "dense_gradient", lambda self, _: torch.full_like(self.values, torch.nan))
+    assert not gradient_error(tiny, config_for(tiny), Team()) < TOLERANCE
+
+
+def test_a_path_that_one_node_cannot_see_is_refused(tmp_path):
+    other_node_lacks_it = SimpleNamespace(gather=lambda seen: [seen, False])
+    require_shared([Location.of(tmp_path)], Team())
+    with pytest.raises(InputError, match="shared storage"):
+        require_shared([Location.of(tmp_path)], other_node_lacks_it)

@@ -6,11 +6,16 @@ from dataclasses import dataclass
 
 from data_prep.errors import InputError, suggestion
 
+_EVENTS = ("order", "purchase", "invoice", "transaction", "sale", "event", "interaction")
 ALIASES = {
     "user_id": ("user", "customer_id"),
     "bundle_id": ("bundle",),
     "item_id": ("item", "product_id", "sku"),
-    "timestamp": ("time_stamp", "datetime", "event_time", "created_at", "order_date", "date", "time", "ts"),
+    "timestamp": (
+        *("time_stamp", "datetime", "event_time", "created_at", "order_date", "date", "time", "ts"),
+        *(f"{event}_{unit}" for unit in ("timestamp", "datetime", "date", "time", "ts") for event in _EVENTS),
+        *("ordered_at", "purchased_at", "sold_at", "occurred_at"),
+    ),
     "quantity": ("qty",),
     "returned": ("is_return", "is_returned", "return", "refunded"),
     "status": ("order_status",),

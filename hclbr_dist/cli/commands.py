@@ -78,7 +78,7 @@ def recommend(arguments: Namespace) -> None:
         summary = api.recommend(arguments.run, arguments.out, arguments.user, arguments.users, options, **tasks)
     found = summary.get("recall@20_of_exact")
     search = f", with an index that finds {found:.1%} of the exact top 20" if found is not None else ""
-    print(f"Wrote {arguments.out} for {summary['users']:,} users{search}")
+    print(f"Wrote {summary['rows']:,} rows for {summary['users']:,} users to {arguments.out}{search}")
 
 
 def export(arguments: Namespace) -> None:

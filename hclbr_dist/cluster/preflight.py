@@ -34,7 +34,7 @@ Outcome = tuple[str, bool, str]
 
 
 def _fresh(dataset: Dataset, config: Config, team: Team) -> tuple[Shard, Tables, Stepper]:
-    shard = Shard(dataset, TRAINING, team if config.plan == "sampled" else team.alone())
+    shard = Shard.for_plan(config.plan, dataset, TRAINING, team)
     tables = make_tables(dataset.counts, config, team)
     tables.initialise(config.seed)
     return shard, tables, Stepper(shard, tables, config, team)

@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 import tempfile
 from functools import partial
 from typing import Any
@@ -81,20 +82,23 @@ def _trial(dataset: Dataset, folder: Location, settings: list[dict[str, Any]], p
             if (run / PRUNED).exists():
                 raise Pruned
 
-    # Tune retries whatever is raised, and these errors would only recur. No trial is pruned at 0 validations.
-    ending = {SCORE: 0.0, "validations": 0}
+    # Tune retries whatever is raised, and these errors would only recur.
     try:
         if not (folder / LOCK).exists() or not dataset.folder.exists():
             raise InputError(f"Not every node can see {folder} and {dataset.location}. Put them on shared storage.")
         metrics = run_job(dataset, run, Config.of(settings[params["trial"]]), InProcess(report))
+        ending = {"outcome": FINISHED, SCORE: metrics["validation"][DECIDING]}
     except Pruned:
-        tune.report(ending | {"outcome": PRUNED, SCORE: best})
+        ending = {"outcome": PRUNED, SCORE: best}
     except Diverged:
-        tune.report(ending | {"outcome": DIVERGED})
+        ending = {"outcome": DIVERGED}
     except InputError as error:
-        tune.report(ending | {"outcome": FAILED, "mistake": str(error)})
-    else:
-        tune.report(ending | {"outcome": FINISHED, SCORE: metrics["validation"][DECIDING]})
+        ending = {"outcome": FAILED, "mistake": str(error)}
+    if wandb := sys.modules.get("wandb"):
+        # Ray would kill W&B's service under it.
+        wandb.teardown()
+    # No trial is pruned at 0 validations.
+    tune.report({SCORE: 0.0, "validations": 0} | ending)
 
 
 def sweep(
@@ -132,8 +136,10 @@ def sweep(
         (folder / TRIALS).write_json(rows)
         if not rows[0]["finished"]:
             raise Diverged(f"No trial finished. {folder / TRIALS} says how each one ended.")
+        # The sweep's own limits and machines are not the winner's.
+        shared = {key: value for key, value in base.fixed_values().items() if key in settings}
         with (folder / BEST).replace() as stream:
-            stream.write(yaml.safe_dump(settings | rows[0]["settings"]).encode())
+            stream.write(yaml.safe_dump(shared | rows[0]["settings"]).encode())
     return rows
 
 

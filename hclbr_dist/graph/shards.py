@@ -57,6 +57,10 @@ class Shard:
         self.ownership = Ownership(dataset.counts, team)
         self.graphs = {name: self._load(dataset, relations, splits) for name, relations in GRAPHS.items()}
 
+    @classmethod
+    def for_plan(cls, plan: str | None, dataset: Dataset, splits: Sequence[Split], team: Team) -> "Shard":
+        return cls(dataset, splits, team if plan == "sampled" else team.alone())
+
     def _load(self, dataset: Dataset, relations: Sequence[str], splits: Sequence[Split]) -> Graph:
         ownership = self.ownership
         degrees, offsets = (

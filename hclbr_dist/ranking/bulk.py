@@ -17,12 +17,13 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from data_prep.errors import InputError
+from data_prep.idmap import UNKNOWN
 from data_prep.progress import say, tracked
 from data_prep.reading.id_lists import read_id_list
 from data_prep.storage import Location, PathLike
 from data_prep.tasks import Map, in_threads
 from hclbr_dist.config import RecommendOptions
-from hclbr_dist.ranking.catalogue import Id
+from hclbr_dist.ranking.catalogue import Id, as_text
 from hclbr_dist.ranking.recommender import Recommender, as_user_table
 from hclbr_dist.ranking.search import IndexSearch
 from hclbr_dist.store.run import Run
@@ -91,6 +92,9 @@ def recommend(
         given = _given_users(_recommender(finished), users, users_file, options)
         count = len(given)
         parts = [given.take(np.arange(first, min(first + step, count))) for first in range(0, count, step)]
+    for name, ids in (("--allow", options.allow), ("--exclude", options.exclude)):
+        if ids is not None:
+            _say_unknown(_recommender(finished), options.products, ids, f"in {name} are unknown, and change nothing")
     job = _Job(finished, options, count)
     is_file = target.name.lower().endswith((".parquet", ".csv"))
     if is_file and target.exists() and not target.is_file():
@@ -99,12 +103,18 @@ def recommend(
         summary = {"users": count, "k": options.k} | next(run_tasks([job.search_facts], 1))
         if is_file:
             tables = run_tasks([partial(job.table, part) for part in parts], 1)
-            _write_file(target, tracked(tables, "Recommending", len(parts)))
+            summary["rows"] = _write_file(target, tracked(tables, "Recommending", len(parts)))
         else:
             _write_parts(target, job, parts, summary, run_tasks)
     finally:
         _loaded.clear()
     return summary
+
+
+def _say_unknown(recommender: Recommender, kind: str, ids: Sequence[Id], consequence: str) -> None:
+    text = as_text([ids] if isinstance(ids, str | int) else ids)
+    if len(unknown := np.flatnonzero(recommender.catalogue.numbers(kind, text) == UNKNOWN)):
+        say(f"{len(unknown):,} of the {len(text):,} {kind} IDs {consequence}, such as {text[unknown[0]]!r}.")
 
 
 def _given_users(
@@ -118,6 +128,7 @@ def _given_users(
     ids = table["user_id"].combine_chunks()
     table = table.take(pc.index_in(ids.unique(), ids))
     recommender.check_mostly_known(table["user_id"], options)
+    _say_unknown(recommender, "user", table["user_id"].to_pylist(), "are unknown, and are served as new users")
     plain_integers = pc.all(pc.match_substring_regex(ids, r"^(0|-?[1-9]\d{0,18})$")).as_py()
     if "user" in recommender.catalogue.integer_ids and plain_integers:
         with suppress(pa.ArrowInvalid):
@@ -125,16 +136,18 @@ def _given_users(
     return table
 
 
-def _write_file(file: Location, tables: Iterator[pa.Table]) -> None:
+def _write_file(file: Location, tables: Iterator[pa.Table]) -> int:
     as_csv = file.name.lower().endswith(".csv")
     tables = map(_safe_in_spreadsheets, tables) if as_csv else tables
-    first = next(tables)
+    first, rows = next(tables), 0
     with (
         file.replace() as stream,
         (pyarrow.csv.CSVWriter if as_csv else pq.ParquetWriter)(stream, first.schema) as writer,
     ):
         for table in itertools.chain([first], tables):
             writer.write_table(table)
+            rows += len(table)
+    return rows
 
 
 def _safe_in_spreadsheets(table: pa.Table) -> pa.Table:
@@ -175,6 +188,7 @@ def _write_parts(
     tasks = [partial(job.write, part, file) for part, file in zip(parts, files, strict=True) if not file.exists()]
     for _ in tracked(run_tasks(tasks, 1), "Recommending", len(tasks)):
         pass
+    summary["rows"] = sum(pq.read_metadata(file.path, filesystem=file.filesystem).num_rows for file in files)
     (folder / SUMMARY).write_json(summary)
     (folder / SUCCESS).create().close()
 

@@ -21,7 +21,9 @@ def _inputs(method: str, scores: np.ndarray, unfiltered: np.ndarray, history_siz
     return np.stack(np.broadcast_arrays(1.0, shares + np.log(POOL), np.log1p(history_sizes)[:, None]), -1)
 
 
-def fit_calibration(method: str, ranked: Ranked, held_out: Lists, history_sizes: np.ndarray, team: Team) -> list[float]:
+def fit_calibration(
+    method: str, ranked: Ranked, held_out: Lists, history_sizes: np.ndarray, team: Team, earlier: list[float] | None
+) -> list[float]:
     """Platt scaling on validation lists. Each of a user's held-out bundles is equally likely to be next."""
     filled = ranked[0] != NOTHING
     inputs = _inputs(method, ranked[1], ranked[1], history_sizes)[filled]
@@ -33,7 +35,10 @@ def fit_calibration(method: str, ranked: Ranked, held_out: Lists, history_sizes:
         loss = ((1 - targets) * logits - log_expit(logits)).sum()
         return loss, (chances - targets) @ inputs, inputs.T @ (inputs * (chances * (1 - chances))[:, None])
 
-    bias, slope, by_history = newton(derivatives, np.array([-6.0, 0, 0]), np.array([0.01, 1, 1]), team)
+    if earlier:
+        bias, slope, by_history = newton(derivatives, np.array(earlier), np.full(3, 30.0), team, np.array(earlier))
+    else:
+        bias, slope, by_history = newton(derivatives, np.array([-6.0, 0, 0]), np.array([0.01, 1, 1]), team)
     # Even where validation cannot tell, a higher score stays a higher probability.
     return [float(bias), max(float(slope), 0.01), float(by_history)]
 

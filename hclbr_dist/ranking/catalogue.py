@@ -20,6 +20,7 @@ from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.arrays import Arrays, ArrayWriter
 
 Id = str | int
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
 
 
 def check_cecf_columns(dataset: Dataset, config: Config) -> None:
@@ -67,6 +68,10 @@ class Catalogue:
         if kind == "bundle" and self._added:
             added = {one: number for number, one in enumerate(self._added, self.counts[kind])}
             numbers = np.array([added.get(one, number) for one, number in zip(ids, numbers, strict=True)], np.int32)
+        # As in `prepare`, 7.0 is 7: pandas writes integers so when their column has a gap.
+        matches = ((at, _WHOLE_NUMBER.fullmatch(ids[at])) for at in np.flatnonzero(numbers == UNKNOWN).tolist())
+        if respelt := {at: match[1] + ("" if match[2] else ".0") for at, match in matches if match}:
+            numbers[list(respelt)] = self.ids[kind].numbers(list(respelt.values()))
         return numbers
 
     def known(self, kind: str, ids: Iterable[Id]) -> np.ndarray:

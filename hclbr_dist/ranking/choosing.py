@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from data_prep.hashing import salt_for, uniform
+from data_prep.options import ENOUGH_USERS
 from hclbr_dist.ops.topk import Ranked, unranked
 from hclbr_dist.ranking import metrics
 from hclbr_dist.ranking.calibration import fit_calibration
@@ -20,6 +21,8 @@ MOST_USERS_FITTED, USERS_PER_PART = 6000, 256
 UNDESCRIBED_SHARE = 0.25
 # With fewer validation users who lack a history, the cold paths are judged on everyone.
 ENOUGH_COLD_USERS = 100
+# In standard errors. Several methods challenge, day after day, so it is wider than one test would need.
+CLEAR_GAP = 2.5
 
 
 def baseline_methods(state: State) -> list[str]:
@@ -41,15 +44,23 @@ class _Trial:
         self.ranked: dict[str, Ranked] = {}
         self.scores: dict[str, dict[str, float]] = {}
 
-    def best(self, role: str, methods: list[str], users: np.ndarray, scorer: Scorer) -> str:
-        """The method that ranks best for some users. Ties go to the earlier one."""
-        rows, means = np.flatnonzero(users), {}
-        count = max(sum(self.team.gather(len(rows))), 1)
+    def best(self, role: str, methods: list[str], users: np.ndarray, scorer: Scorer, incumbent: str) -> str:
+        """The method that ranks best for some users. Ties go to the earlier one.
+
+        An `incumbent` stays unless it is beaten by more than chance: a day may bring few validation users.
+        """
+        rows, column, values = np.flatnonzero(users), metrics.NAMES.index(metrics.DECIDING), {}
         for method in methods:
-            values = metrics.per_user(self.rank(method, scorer)[0][rows], self.truth.take(rows))
-            means[method] = sum(self.team.gather(float(values[:, metrics.NAMES.index(metrics.DECIDING)].sum()))) / count
-        self.scores[role] = means
-        return max(means, key=means.__getitem__)
+            own = metrics.per_user(self.rank(method, scorer)[0][rows], self.truth.take(rows))[:, column]
+            values[method] = np.concatenate(self.team.gather(own))
+        means = self.scores[role] = {method: float(v.sum()) / max(len(v), 1) for method, v in values.items()}
+        best = max(means, key=means.__getitem__)
+        if incumbent not in values:
+            return best
+        gaps = values[best] - values[incumbent]
+        return (
+            best if len(gaps) >= ENOUGH_USERS and gaps.mean() > CLEAR_GAP * gaps.std() / len(gaps) ** 0.5 else incumbent
+        )
 
     def rank(self, method: str, scorer: Scorer) -> Ranked:
         if method not in self.ranked:
@@ -57,7 +68,7 @@ class _Trial:
             self.ranked[method] = alone.rank(self.shelf, self.audience, POOL)[:2]
         return self.ranked[method]
 
-    def cross_fit(self, warm: np.ndarray, scorer: Scorer) -> Scorer:
+    def cross_fit(self, warm: np.ndarray, scorer: Scorer, earlier: Scorer) -> Scorer:
         """Fit the reranker, and rank for each user with weights that never saw their pairs."""
         folds = [np.flatnonzero(warm & (self.audience.numbers % FOLDS == fold)) for fold in range(FOLDS)]
         signals = candidates_for(self.shelf, self.audience.take(np.arange(0)), POOL).signals
@@ -74,7 +85,7 @@ class _Trial:
                     for part in parts
                 ]
             )
-        whole, apart = fit_reranker(examples, len(signals), self.team)
+        whole, apart = fit_reranker(examples, len(signals), self.team, earlier.weights)
         del examples
         products, scores = self.ranked["reranker"] = unranked(len(self.audience), POOL)
         for rows, weights in zip(folds, apart, strict=True):
@@ -83,24 +94,37 @@ class _Trial:
         return replace(scorer, weights=whole.tolist(), signals=signals)
 
 
-def choose(state: State, validation: HeldOut, team: Team) -> tuple[Scorer, np.ndarray, dict[str, dict[str, float]]]:
-    """The scorer, its cross-fitted validation lists, and the NDCG@20 behind each choice."""
-    trial, config = _Trial(state, validation, team), state.config
+def choose(
+    state: State, validation: HeldOut, team: Team, earlier: Scorer | None = None
+) -> tuple[Scorer, np.ndarray, dict[str, dict[str, float]]]:
+    """The scorer, its cross-fitted validation lists, and the NDCG@20 behind each choice.
+
+    A warm start departs from the `earlier` run's scorer only as far as its own validation pairs justify.
+    """
+    trial, config, earlier = _Trial(state, validation, team), state.config, earlier or Scorer("", "", "")
     own = "embeddings" if config.has_embeddings else config.model
     scorer = Scorer(own, "cecf_cliques" if own == "cecf" else "popularity", "popularity")
     warm = (trial.audience.bundles.lengths > 0) | (trial.audience.items.lengths > 0)
     if config.has_embeddings:
         cold = ~warm if sum(team.gather(int((~warm).sum()))) >= ENOUGH_COLD_USERS else np.ones_like(warm)
         popular = [method for method in baseline_methods(state) if "popularity" in method]
-        cold_method = demographic_method = trial.best("nothing", popular, cold, scorer)
+        cold_method = demographic_method = trial.best("nothing", popular, cold, scorer, earlier.cold_method)
         if state.catalogue.has_demographics:
             demographic_method = trial.best(
-                "demographics", [cold_method, "cecf_cliques", "clique_popularity"], cold, scorer
+                "demographics",
+                [cold_method, "cecf_cliques", "clique_popularity"],
+                cold,
+                scorer,
+                earlier.demographic_method,
             )
         scorer = Scorer(own, demographic_method, cold_method)
     if config.rerank and any(team.gather(bool(warm.any()))):
-        scorer = trial.cross_fit(warm, scorer)
-        scorer = replace(scorer, method=trial.best("history", [*baseline_methods(state), "reranker"], warm, scorer))
+        scorer = trial.cross_fit(warm, scorer, earlier)
+        # A run without a reranker made no choice.
+        incumbent = earlier.method if earlier.weights else ""
+        scorer = replace(
+            scorer, method=trial.best("history", [*baseline_methods(state), "reranker"], warm, scorer, incumbent)
+        )
 
     routes, (lists, _), calibrations = (
         scorer.methods_for(state, trial.audience),
@@ -115,6 +139,11 @@ def choose(state: State, validation: HeldOut, team: Team) -> tuple[Scorer, np.nd
         lists[routes == method] = ranked[0][routes == method]
         sizes = trial.audience.bundles.lengths[rows]
         calibrations[method] = fit_calibration(
-            method, (ranked[0][rows], ranked[1][rows]), trial.truth.take(rows), sizes, team
+            method,
+            (ranked[0][rows], ranked[1][rows]),
+            trial.truth.take(rows),
+            sizes,
+            team,
+            earlier.calibrations.get(method),
         )
     return replace(scorer, calibrations=calibrations), lists, trial.scores

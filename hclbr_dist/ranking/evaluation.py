@@ -38,6 +38,7 @@ def sampling(held_out: HeldOut, values: np.ndarray) -> dict[str, Any]:
         "users": held_out.scored,
         "of": held_out.population,
         "sampled": held_out.scored < held_out.population,
+        "seen_pairs_left_out": held_out.left_out,
     }
     return facts | ({"margin_95": metrics.margins(values)} if len(values) else {})
 

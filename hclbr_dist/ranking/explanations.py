@@ -36,7 +36,7 @@ def contributions(
         order = np.argsort(keys)
         found = order[np.searchsorted(keys[order], np.searchsorted(reranked, users[rows]) << 32 | bundles[rows])]
         for signal, values in zip(
-            candidates.signals, candidates.contributions(np.array(scorer.weights, np.float32))[found].T, strict=True
+            scorer.signals, candidates.contributions(np.array(scorer.weights, np.float32))[found].T, strict=True
         ):
             added.setdefault(signal, np.zeros(len(users), np.float32))[rows] += values
     return added

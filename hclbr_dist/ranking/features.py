@@ -63,7 +63,7 @@ def candidates_for(shelf: Shelf, audience: Audience, k: int) -> Candidates:
     columns += [("embeddings", scores * fame) for _, scores in columns]
     columns += [("popularity", fame), ("popularity", fame * fame), ("popularity", fame == 0)]
     if "recent" in state.popularity:
-        columns.append(("popularity", np.log1p(state.popularity["recent"][bundles])))
+        columns.append(("recent_popularity", np.log1p(state.popularity["recent"][bundles])))
     size = np.log1p(state.links.bundle_item.take(bundles).lengths, dtype=np.float32)
     columns += [("bundle_size", size), ("bundle_size", size * size)]
     for signal, values, peak in zip(SIGNALS, walked[found != NOTHING].T.copy(), peaks.T, strict=True):

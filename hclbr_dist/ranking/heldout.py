@@ -28,6 +28,8 @@ class HeldOut:
     # How many users of all the workers hold anything out, and how many of them are scored.
     population: int
     scored: int
+    # How many of the split's pairs were spoiled.
+    left_out: int = 0
 
     @classmethod
     def read(cls, dataset: Dataset, split: Split, most: int, team: Team, seen: Sequence[Seen] = ()) -> "HeldOut":
@@ -36,7 +38,7 @@ class HeldOut:
         bundles = read_lists(dataset, "user_bundle", own, [split])
         rows = np.flatnonzero(bundles.lengths)
         users, bundles = rows + own.start, bundles.take(rows)
-        spoiled = Lists.empty(len(rows))
+        spoiled, pairs = Lists.empty(len(rows)), int(bundles.lengths.sum())
         for pairs_of in seen:
             spoiled = spoiled.union(pairs_of(users))
             bundles = bundles.without(spoiled)
@@ -50,6 +52,7 @@ class HeldOut:
             spoiled.take(rows).packed(),
             population,
             sum(team.gather(len(rows))),
+            sum(team.gather(pairs - int(bundles.lengths.sum()))),
         )
 
     def pairs(self) -> np.ndarray:
@@ -61,7 +64,7 @@ class HeldOut:
         """Only those of the pairs that are among `pairs`. For a team of one."""
         kept = Lists.from_keys(self.bundles.keys()[np.isin(self.pairs(), pairs)], len(self.users))
         rows, spoiled = np.flatnonzero(kept.lengths), self.spoiled.union(self.bundles.without(kept))
-        return HeldOut(self.users[rows], kept.take(rows), spoiled.take(rows), self.population, len(rows))
+        return HeldOut(self.users[rows], kept.take(rows), spoiled.take(rows), self.population, len(rows), self.left_out)
 
     def audience(self, state: State) -> Audience:
         audience = state.known_users(self.users)

@@ -13,21 +13,28 @@ from hclbr_dist.sharding.team import Team
 FOLDS = 3
 # The prior on each standardised weight, in users' worth of evidence.
 RIDGE = 3.0
+# The same, when it is centred on the weights of the run that a warm start began from.
+INHERITED_RIDGE = 300.0
 MOST_STEPS, TOLERANCE = 25, 1e-5
 # The loss, its gradient and its Hessian.
 Derivatives = tuple[float, np.ndarray, np.ndarray]
 
 
 def newton(
-    derivatives: Callable[[np.ndarray], Derivatives], start: np.ndarray, ridge: np.ndarray, team: Team
+    derivatives: Callable[[np.ndarray], Derivatives],
+    start: np.ndarray,
+    ridge: np.ndarray,
+    team: Team,
+    centre: np.ndarray | float = 0.0,
 ) -> np.ndarray:
-    """Minimise a convex loss, summed over the workers, plus ridge · weights² / 2."""
+    """Minimise a convex loss, summed over the workers, plus ridge · (weights - centre)² / 2."""
 
     def summed(weights: np.ndarray) -> Derivatives:
         loss, slope, curvature = derivatives(weights)
         total = team.sum(np.concatenate([[loss], slope, curvature.ravel()], dtype=np.float64))
         slope, curvature = total[1 : len(weights) + 1], total[len(weights) + 1 :].reshape(len(weights), -1)
-        return total[0] + ridge @ weights**2 / 2, slope + ridge * weights, curvature + np.diag(ridge)
+        away = weights - centre
+        return total[0] + ridge @ away**2 / 2, slope + ridge * away, curvature + np.diag(ridge)
 
     weights, (loss, slope, curvature), reach = start, summed(start), 1.0
     for _ in range(MOST_STEPS):
@@ -83,8 +90,10 @@ class Examples:
         return -float(self.targets @ logits), slope.double().numpy(), curvature.double().numpy()
 
 
-def fit_reranker(folds: list[list[Examples]], feature_count: int, team: Team) -> tuple[np.ndarray, list[np.ndarray]]:
-    """The weights from all folds, and for each fold those fitted without it."""
+def fit_reranker(
+    folds: list[list[Examples]], feature_count: int, team: Team, earlier: list[list[float]]
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The weights from all folds, and for each fold those fitted without it. `earlier` may be empty."""
     size = folds[0][0].design.shape[1]
 
     def derivatives_on(parts: list[Examples]) -> Callable[[np.ndarray], Derivatives]:
@@ -103,8 +112,10 @@ def fit_reranker(folds: list[list[Examples]], feature_count: int, team: Team) ->
     rows = sum(team.gather(sum(len(part.design) for part in parts)))
     # The floor keeps a gate that is hardly ever open from getting huge weights.
     variances = (squares / max(rows, 1)).reshape(-1, feature_count)
-    ridge = RIDGE * (np.maximum(variances, 0.1 * variances[0]).ravel() + 1e-8)
-    whole = newton(derivatives_on(parts), np.zeros(size), ridge, team)
+    inherits = np.shape(earlier) == variances.shape
+    ridge = (INHERITED_RIDGE if inherits else RIDGE) * (np.maximum(variances, 0.1 * variances[0]).ravel() + 1e-8)
+    centre = np.ravel(earlier) if inherits else np.zeros(size)
+    whole = newton(derivatives_on(parts), centre, ridge, team, centre)
     rest = ([part for other in folds if other is not fold for part in other] for fold in folds)
-    apart = [newton(derivatives_on(others), whole, ridge, team) for others in rest]
+    apart = [newton(derivatives_on(others), whole, ridge, team, centre) for others in rest]
     return whole.reshape(variances.shape), [weights.reshape(variances.shape) for weights in apart]

@@ -9,6 +9,7 @@ import numpy as np
 from data_prep.dataset import KINDS, Dataset, Split
 from data_prep.errors import InputError
 from data_prep.idmap import UNKNOWN
+from data_prep.progress import say
 from data_prep.storage import PathLike
 from hclbr_dist.graph.shards import TRAINING, read_lists
 from hclbr_dist.ops.lists import Lists
@@ -26,6 +27,7 @@ from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.arrays import Arrays
 from hclbr_dist.store.run import RESULTS, Run
 
+MOSTLY_NEW = 0.5
 BETAS = (0.0, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0)
 
 
@@ -82,6 +84,11 @@ def _translated(recommender: Recommender, dataset: Dataset, test: HeldOut) -> tu
     state, catalogue = recommender.state, recommender.catalogue
     wanted = {"user": test.users} | {kind: np.arange(dataset.counts[kind]) for kind in KINDS[1:]}
     theirs = {kind: catalogue.ids[kind].numbers_from(dataset.id_map(kind), numbers) for kind, numbers in wanted.items()}
+
+    new_shares = {kind: float(np.mean(numbers == UNKNOWN)) for kind, numbers in theirs.items() if len(numbers)}
+    if new_shares["bundle"] > MOSTLY_NEW:
+        listed = ", ".join(f"{share:.0%} of the {kind}s" for kind, share in new_shares.items())
+        say(f"{listed} in {dataset.location} are new to {recommender.run.location}. Is it the same catalogue?")
 
     def training(relation: str, sources: np.ndarray) -> Lists:
         source, target = relation.split("_")

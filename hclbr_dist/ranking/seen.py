@@ -8,9 +8,10 @@ from data_prep.storage import Location
 from hclbr_dist.graph.shards import TRAINING, read_lists
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ranking.catalogue import Catalogue
+from hclbr_dist.ranking.scorer import Scorer
 from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.arrays import INDEX, Arrays, ArrayWriter
-from hclbr_dist.store.run import INHERITED, Run
+from hclbr_dist.store.run import INHERITED, SCORER, Run
 
 USERS_AT_ONCE = 1 << 19
 
@@ -35,7 +36,10 @@ class Inherited:
     """The pairs behind a warm start's first tables that are not among its own training pairs."""
 
     def __init__(self, folder: Location) -> None:
-        self._lists = Arrays(folder / INHERITED).lists("user_bundle") if self.is_in(folder) else None
+        stored = Arrays(folder / INHERITED) if self.is_in(folder) else None
+        self._lists = stored.lists("user_bundle") if stored else None
+        # The earlier run's, kept so that this one can be resumed without it.
+        self.scorer = Scorer(**stored.facts["scorer"]) if stored else None
 
     @staticmethod
     def is_in(folder: Location) -> bool:
@@ -55,4 +59,4 @@ class Inherited:
             (folder / INHERITED / INDEX).remove()
         writer = ArrayWriter(folder / INHERITED, team)
         writer.add_lists("user_bundle", Lists.joined(parts))
-        writer.finish()
+        writer.finish({"scorer": (earlier.model_folder / SCORER).read_json()})

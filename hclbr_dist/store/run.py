@@ -17,6 +17,7 @@ METRICS = "metrics.json"
 SCORER = "scorer.json"
 RESULTS = "results"
 INHERITED = "inherited"
+CHECKPOINTS = "checkpoints"
 
 
 @dataclass(frozen=True)
@@ -40,20 +41,28 @@ class Run:
         if not (location / RECORD).is_file():
             raise InputError(f"{location} exists and is not a run. Choose a new folder.")
         run = cls.open(location)
-        same_attributes = run.record["dataset"]["attribute_fingerprint"] == dataset.manifest["attribute_fingerprint"]
-        if run.fingerprint != dataset.fingerprint or not same_attributes:
-            raise InputError(
-                f"{location} was trained on other data than {dataset.location}. Choose a new folder; "
+        if not (difference := run._difference(dataset, asked)):
+            return run
+        # One that was refused or killed before its first checkpoint has nothing to lose.
+        if "model" in run.record or (location / CHECKPOINTS).files():
+            raise InputError(f"{location} {difference}")
+        return None
+
+    def _difference(self, dataset: Dataset, asked: Config) -> str:
+        same_attributes = self.record["dataset"]["attribute_fingerprint"] == dataset.manifest["attribute_fingerprint"]
+        if self.fingerprint != dataset.fingerprint or not same_attributes:
+            return (
+                f"was trained on other data than {dataset.location}. Choose a new folder; "
                 "init_from=RUN starts it from this one."
             )
-        before, settled = run.record["asked"], run.record["settings"]
+        before, settled = self.record["asked"], self.record["settings"]
         for key, value in asked.fixed_values().items():
             if key in before and value not in (before[key], settled[key]):
-                raise InputError(
-                    f"{location} was started with {key}={_shown(settled[key])}, not {_shown(value)}. "
+                return (
+                    f"was started with {key}={_shown(settled[key])}, not {_shown(value)}. "
                     "Repeat its settings to resume it, or choose a new folder."
                 )
-        return run
+        return ""
 
     @classmethod
     def start(

@@ -31,13 +31,13 @@ class Comparison:
     head_starts: dict[str, float]
 
     def worse(self) -> list[str]:
-        """The runs whose NDCG@20 is below the first's by more than chance."""
+        """The runs whose NDCG@20 or Recall@20 is below the first's by more than chance."""
         if not self.differences or None in self.differences:
             raise InputError(
                 "A gate needs two runs scored on the same test pairs. Pass --dataset to score them on one."
             )
         paired = zip(self.names[1:], self.differences, strict=True)
-        return [name for name, found in paired if found and found[metrics.DECIDING][2] < 0]
+        return [name for name, found in paired if found and any(high < 0 for *_, high in found.values())]
 
     def tables(self) -> dict[str, list[list[Any]]]:
         differences = [["run", *COMPARED]]
@@ -45,7 +45,14 @@ class Comparison:
             if found:
                 differences.append([name, *("{:+.4f} [{:+.4f}, {:+.4f}]".format(*found[m]) for m in COMPARED)])
         scored = [
-            [name, *map(r["test"].get, SHOWN), r["steps"], f"{r['train_seconds']:.1f}"]
+            [
+                name,
+                *map(r["test"].get, SHOWN),
+                r["users"]["test"]["users"],
+                r["served_by"]["a history"],
+                r["steps"],
+                f"{r['train_seconds']:.1f}",
+            ]
             for name, r in zip(self.names, self.reports, strict=True)
         ]
         tables = {
@@ -53,7 +60,7 @@ class Comparison:
                 ["setting", *self.names],
                 *([key, *map(str, values)] for key, values in self.settings.items()),
             ],
-            "Test metrics": [["run", *SHOWN, "steps", "train_seconds"], *scored],
+            "Test metrics": [["run", *SHOWN, "users", "served by", "steps", "train_seconds"], *scored],
             f"Difference from {self.names[0]}, with a 95% paired bootstrap interval": differences,
         }
         return {title: rows for title, rows in tables.items() if len(rows) > 1}

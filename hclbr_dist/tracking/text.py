@@ -27,6 +27,8 @@ def describe_metrics(metrics: dict[str, Any]) -> str:
         if users["sampled"]:
             margins = ", ".join(f"{name} ±{users['margin_95'][name]:.4f}" for name in SHOWN[:2])
             lines.append(f"The {split} figures are from {users['users']:,} of {users['of']:,} users (95%: {margins}).")
+        if left_out := users.get("seen_pairs_left_out"):
+            lines.append(f"{left_out:,} {split} pairs are left out, since a run has trained on them.")
     if served := metrics.get("served_by"):
         lines.append(
             "Served by " + "; ".join(f"{method} for users with {what}" for what, method in served.items()) + "."

@@ -9,6 +9,7 @@ import numpy as np
 
 from data_prep.dataset import Dataset, Split
 from data_prep.errors import Diverged, InputError, Pruned
+from data_prep.options import ENOUGH_USERS
 from data_prep.progress import Progress, say
 from hclbr_dist.graph.inference import Inference
 from hclbr_dist.graph.shards import EVERYTHING, TRAINING, Shard
@@ -18,13 +19,14 @@ from hclbr_dist.ranking.catalogue import write_catalogue
 from hclbr_dist.ranking.choosing import choose
 from hclbr_dist.ranking.evaluation import evaluate_on, identity, joined, sampling
 from hclbr_dist.ranking.heldout import HeldOut
+from hclbr_dist.ranking.scorer import Scorer
 from hclbr_dist.ranking.seen import Inherited
 from hclbr_dist.ranking.state import State
 from hclbr_dist.sharding.tables import Tables
 from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.arrays import ArrayWriter
 from hclbr_dist.store.checkpoints import Checkpoints, LoopState, read_tables, write_tables
-from hclbr_dist.store.run import INHERITED, RESULTS, SCORER, Run
+from hclbr_dist.store.run import CHECKPOINTS, INHERITED, RESULTS, SCORER, Run
 from hclbr_dist.tracking.phases import Phases
 from hclbr_dist.tracking.wandb_run import Tracker
 from hclbr_dist.training.loop import RATE_CUT, STEPS_PER_ROUND, Listener, Loop
@@ -58,11 +60,12 @@ class _Pipeline:
         self.config = replace(
             config, precision=config.precision or ("bfloat16" if all(team.gather(fast)) else "float32")
         )
-        self.checkpoints = Checkpoints(run.location / "checkpoints", team)
+        self.checkpoints = Checkpoints(run.location / CHECKPOINTS, team)
         resuming = bool(self.checkpoints.written()) and team.agree(Inherited.is_in(run.location))
         self.earlier = None if resuming else earlier_run(config)
         self.model = run.location / team.agree(f"model-{uuid.uuid4().hex[:12]}")
         self.state, self.failure = LoopState(), ""
+        self.earlier_scorer: Scorer | None = None
 
     def run(self) -> dict[str, Any]:
         dataset, config, team = self.dataset, self.config, self.team
@@ -78,6 +81,8 @@ class _Pipeline:
             )
         if not validation.scored:
             raise InputError(f"No validation user of {dataset.location} was drawn. Raise validation_users.")
+        if validation.scored < ENOUGH_USERS and not seen:
+            self._say(f"Only {validation.scored} users have validation pairs, so what they choose is partly chance.")
         tables = make_tables(dataset.counts, config, team) if config.has_embeddings else None
         inference = self._train(tables, validation) if tables else None
         with self.phases("evaluation"):
@@ -113,7 +118,9 @@ class _Pipeline:
         for file in (place / INHERITED).files() if self.team.leads else ():
             file.copy_to(copy := self.model / INHERITED / file.name)
             copy.sync()
-        return Inherited(place)
+        inherited = Inherited(place)
+        self.earlier_scorer = inherited.scorer
+        return inherited
 
     def _say(self, message: str) -> None:
         if self.team.leads:
@@ -121,7 +128,7 @@ class _Pipeline:
 
     def _shard(self, splits: tuple[Split, ...]) -> Shard:
         with self.phases("loading"):
-            return Shard(self.dataset, splits, self.team if self.config.plan == "sampled" else self.team.alone())
+            return Shard.for_plan(self.config.plan, self.dataset, splits, self.team)
 
     def _hear(self, row: dict[str, float]) -> None:
         self.tracker.log(row)
@@ -159,7 +166,7 @@ class _Pipeline:
         team, state = self.team, State(self.model, "evaluation", self.config)
         self._say("Fitting the reranker and scoring" if self.config.rerank else "Scoring")
         with self.phases("reranker" if self.config.rerank else "evaluation"):
-            scorer, lists, choices = choose(state, validation, team)
+            scorer, lists, choices = choose(state, validation, team, self.earlier_scorer)
         with self.phases("evaluation"):
             on_validation = joined(metrics.per_user(lists, validation.bundles), team)
             results = evaluate_on(state, scorer, test.audience(state), test.bundles, team)
