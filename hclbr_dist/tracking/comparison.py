@@ -58,7 +58,10 @@ class Comparison:
         tables = {
             "Settings that differ": [
                 ["setting", *self.names],
-                *([key, *map(str, values)] for key, values in self.settings.items()),
+                *(
+                    [key, *(f"{v:.6g}" if isinstance(v, float) else str(v) for v in values)]
+                    for key, values in self.settings.items()
+                ),
             ],
             "Test metrics": [["run", *SHOWN, "users", "served by", "steps", "train_seconds"], *scored],
             f"Difference from {self.names[0]}, with a 95% paired bootstrap interval": differences,

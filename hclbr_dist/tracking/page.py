@@ -16,12 +16,19 @@ from hclbr_dist.tracking.text import cell_text
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1100px; margin: 2em auto; padding: 0 1em }
 h2 { font-size: 1.05em; margin: 1.6em 0 .4em } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .25em .9em .25em 0; text-align: left; border-bottom: 1px solid #d8dde4; overflow-wrap: anywhere }
+th, td { padding: .25em .9em .25em 0; text-align: left;
+  border-bottom: 1px solid #d8dde4; overflow-wrap: break-word; max-width: 20em }
 .warning { background: #fff3d6; padding: .6em 1em } .key { margin-right: 1.4em; overflow-wrap: anywhere }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(340px, 1fr)); gap: 0 2em }
+section { overflow-x: auto } .charts > div { align-self: end }
 svg { width: 100%; height: auto }
 """
 Series = Callable[[dict[str, Any]], dict[Any, float]]
+
+
+def _colour(run: int) -> str:
+    """Ten strong colours, and then their pale forms."""
+    return matplotlib.colors.to_hex(matplotlib.colormaps["tab20"](2 * run % 20 + run // 10 % 2))
 
 
 def _curve(key: str) -> Series:
@@ -53,12 +60,13 @@ def _chart(series: list[dict[Any, float]], label: str) -> str:
     keys = list(dict.fromkeys(key for points in series for key in points))
     for run, points in enumerate(series):
         if label == "epoch":
-            axes.plot(list(points), list(points.values()), color=f"C{run}", marker=".", markersize=3)
+            axes.plot(list(points), list(points.values()), color=_colour(run), marker=".", markersize=3)
         else:
             width = 0.8 / len(series)
             places = [keys.index(key) - 0.4 + (run + 0.5) * width for key in points]
-            axes.bar(places, list(points.values()), width, color=f"C{run}")
-            axes.set_xticks(range(len(keys)), keys, rotation=0 if label or len(keys) < 2 else 45)
+            axes.bar(places, list(points.values()), width, color=_colour(run))
+            slant = {} if label or len(keys) < 2 else {"rotation": 35, "horizontalalignment": "right"}
+            axes.set_xticks(range(len(keys)), keys, **slant)
     axes.set_xlabel(label)
     axes.spines[["top", "right"]].set_visible(False)
     drawing = io.StringIO()
@@ -71,12 +79,13 @@ def _table(title: str, rows: list[list[Any]]) -> str:
     def line(row: list[Any], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell_text(cell))}</{tag}>" for cell in row) + "</tr>"
 
-    return f"<h2>{escape(title)}</h2><table>{line(rows[0], 'th')}{''.join(line(row, 'td') for row in rows[1:])}</table>"
+    lines = line(rows[0], "th") + "".join(line(row, "td") for row in rows[1:])
+    return f"<h2>{escape(title)}</h2><section><table>{lines}</table></section>"
 
 
 def write_page(comparison: Comparison, file: PathLike) -> None:
     keys = (
-        f'<span class="key"><span style="color:{matplotlib.colors.to_hex(f"C{run}")}">■</span> {escape(name)}</span>'
+        f'<span class="key"><span style="color:{_colour(run)}">■</span> {escape(name)}</span>'
         for run, name in enumerate(comparison.names)
     )
     charts = (
