@@ -45,20 +45,28 @@ def checks(bench: Bench) -> Figures:
     yield {"passed": marks}
 
 
+def _epoch_seconds(bench: Bench, name: str, cuda_graphs: bool) -> float:
+    trainer = Trainer.of(bench.dataset(name), bench.team, cuda_graphs=cuda_graphs)
+    steps = trainer.stepper.pair_count / trainer.config.batch_size
+    return steps * trainer.step_seconds(math.ceil(max(steps, 50)))
+
+
 def epoch(bench: Bench) -> Figures:
-    """Seconds an epoch, with and without a CUDA graph, and CrossCBR's at each loader setting."""
+    """Seconds an epoch, and CrossCBR's at each loader setting."""
     for name in CATALOGUES:
-        dataset = bench.dataset(name)
-        peer = CrossCBR(bench.peer, dataset, LIKE[name], bench.device)
+        peer = CrossCBR(bench.peer, bench.dataset(name), LIKE[name], bench.device)
         peer.epoch_seconds(0, 2)
         loaders = sorted({min(count, core_count()) for count in (0, 4, 10)})
+        # With no loader workers there is no start-up to spread, so twenty steps stand for the epoch.
         theirs = {count: peer.epoch_seconds(count, None if count else 20) for count in loaders}
-        for cuda_graphs in (False, True):
-            trainer = Trainer.of(dataset, bench.team, cuda_graphs=cuda_graphs)
-            steps = trainer.stepper.pair_count / trainer.config.batch_size
-            ours = steps * trainer.step_seconds(math.ceil(max(steps, 50)))
-            figures = {"data": name, "cuda_graphs": cuda_graphs, "ours": ours, "crosscbr_by_loader_workers": theirs}
-            yield figures | {"ratio": min(theirs.values()) / ours}
+        ours = _epoch_seconds(bench, name, cuda_graphs=False)
+        yield {"data": name, "ours": ours, "crosscbr_by_loader_workers": theirs, "ratio": min(theirs.values()) / ours}
+
+
+def graphed_epoch(bench: Bench) -> Figures:
+    """Seconds an epoch with cuda_graphs=true. It comes last, since a failed capture may spoil the process."""
+    for name in CATALOGUES:
+        yield {"data": name, "ours": _epoch_seconds(bench, name, cuda_graphs=True)}
 
 
 def accuracy(bench: Bench) -> Figures:
@@ -113,7 +121,7 @@ def top_20(bench: Bench) -> Figures:
 
 
 def main() -> int:
-    named = {f.__name__: f for f in (checks, epoch, accuracy, aggregation, floors, top_20, sampled)}
+    named = {f.__name__: f for f in (checks, epoch, accuracy, aggregation, floors, top_20, sampled, graphed_epoch)}
     parser = command_line("python -m benchmarks.gpu", named)
     parser.add_argument("--rehearse", action="store_true", help="try this script out on a CPU")
     arguments = parser.parse_args()

@@ -8,6 +8,7 @@ from scipy import sparse
 
 from data_prep.dataset import Split
 from data_prep.scratch import Arrays
+from data_prep.sets import among
 
 PAIRS_MEASURED = 20_000
 NEARLY_ALL = 0.9
@@ -55,7 +56,7 @@ def measure(pairs: Arrays, user_items: Arrays, contents: sparse.csr_array) -> Ec
         for run in _within_budget(sizes[bundles]):
             pair, item = contents[bundles[run]].nonzero()
             wanted = buyers[run][pair].astype(np.int64) << 32 | item
-            has = owned[np.searchsorted(owned, wanted).clip(max=len(owned) - 1)] == wanted
+            has = among(wanted, owned)
             whole += int((np.bincount(pair, has) >= NEARLY_ALL * sizes[bundles[run]]).sum())
         return whole / len(rows)
 

@@ -14,6 +14,7 @@ from data_prep.hashing import scramble
 from data_prep.numbering import NO_MOMENT
 from data_prep.reading.values import DAY
 from data_prep.scratch import Arrays, Shuffle
+from data_prep.sets import sorted_set
 from data_prep.splits import SplitRule
 from data_prep.storage import Location
 
@@ -104,7 +105,7 @@ class Partitions:
         purchases = len(rows["source"])
         if self.from_orders:
             # A bundle's lines at one moment are one purchase.
-            purchases = len(np.unique(_packed(rows) ^ scramble(rows.get("timestamp", np.zeros(1, np.int64)))))
+            purchases = len(sorted_set(_packed(rows) ^ scramble(rows.get("timestamp", np.zeros(1, np.int64)))))
             tally.sums["further lines"] += len(rows["source"]) - purchases
         self._write_both_ways("user_bundle", part, pairs, purchases, tally)
 

@@ -14,7 +14,7 @@ from hclbr_dist import InputError, Recommender
 from hclbr_dist.cluster.preflight import collectives_work, gradient_error
 from hclbr_dist.config import Config
 from hclbr_dist.graph import device_batches
-from hclbr_dist.ops import device_blocks, device_topk, rows
+from hclbr_dist.ops import aggregate, device_blocks, device_topk, rows
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.sharding.team import Team
 from tests.helpers import QUICK
@@ -35,6 +35,7 @@ def with_kernels(work):
 def test_scores_losses_and_gradients_match_the_equations(tiny, device, monkeypatch, layout, layers, normalize):
     # So short that most lists have segments, and some have segments of segments.
     monkeypatch.setattr(device_blocks, "SEGMENT", 2)
+    monkeypatch.setattr(aggregate, "DEVICE_ROWS_AT_ONCE", 7)
     assert_matches_the_equations(tiny, Team(device=device), **layout, layers=layers, normalize_layers=normalize)
 
 

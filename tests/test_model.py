@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -69,6 +72,18 @@ def test_a_sampled_sum_estimates_the_full_one(tiny):
     expected[shard.graphs["bundle_view"].lists.pairs()] = 1
     assert np.abs(weights - expected).max() < 0.4
     assert ((weights > 0) == (expected > 0)).all()
+
+
+def test_torch_work_on_the_planning_thread_leaves_dgl_one_thread():
+    program = """
+import torch
+from hclbr_dist.graph.dgl_import import import_dgl, planning_thread
+torch.set_num_threads(2)
+dgl = import_dgl()
+planning_thread().submit(torch.zeros(10**6).clone).result()
+print(planning_thread().submit(dgl.utils.get_num_threads).result())
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "1\n"
 
 
 def test_edge_dropout_drops_both_directions_at_its_rate(shop):

@@ -62,7 +62,7 @@ def _pruner(folder: Location) -> Any:
         def on_trial_result(self, controller: Any, trial: Any, result: dict[str, Any]) -> str:
             # Tune would kill the trial before its W&B run is written out, so the trial is told to stop itself.
             if super().on_trial_result(controller, trial, result) == self.STOP:
-                (folder / _name(trial.config["trial"]) / PRUNED).create().close()
+                (folder / _name(trial.config["trial"]) / PRUNED).write_json(result[SCORE])
             return self.CONTINUE
 
     return Pruner("validations", max_t=10**6, grace_period=VALIDATIONS_BEFORE_PRUNING, reduction_factor=2)
@@ -86,10 +86,12 @@ def _trial(dataset: Dataset, folder: Location, settings: list[dict[str, Any]], p
     try:
         if not (folder / LOCK).exists() or not dataset.folder.exists():
             raise InputError(f"Not every node can see {folder} and {dataset.location}. Put them on shared storage.")
+        if (run / PRUNED).exists():
+            raise Pruned
         metrics = run_job(dataset, run, Config.of(settings[params["trial"]]), InProcess(report))
         ending = {"outcome": FINISHED, SCORE: metrics["validation"][DECIDING]}
     except Pruned:
-        ending = {"outcome": PRUNED, SCORE: best}
+        ending = {"outcome": PRUNED, SCORE: (run / PRUNED).read_json()}
     except Diverged:
         ending = {"outcome": DIVERGED}
     except InputError as error:

@@ -6,6 +6,8 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
+import torch
+
 
 @cache
 def planning_thread() -> ThreadPoolExecutor:
@@ -24,6 +26,8 @@ def import_dgl() -> types.ModuleType:
 
     # A seed repeats only on the same random stream, and DGL hands streams to threads in order of first use.
     # So the planning thread takes the first, and samples with no helpers.
+    # torch sets a thread's OpenMP count when it first runs there, and would undo that if it came later.
+    planning_thread().submit(torch.get_num_threads).result()
     planning_thread().submit(dgl.utils.set_num_threads, 1).result()
     planning_thread().submit(dgl.seed, 0).result()
     return dgl

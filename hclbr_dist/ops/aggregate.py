@@ -14,6 +14,8 @@ from hclbr_dist.ops.lanes import records, thread_count
 from hclbr_dist.ops.lists import Lists, threshold_of
 from hclbr_dist.ops.rows import Gradient, Picked, Rows, empty, has_kernels, take, upload
 
+# The torch form holds several copies of its output.
+DEVICE_ROWS_AT_ONCE = 1 << 18
 _NO_SCALE, _NO_ROWS, _NO_KEYS = np.empty(0, np.float32), np.empty(0, np.int32), np.empty(0, np.uint32)
 
 
@@ -68,7 +70,14 @@ class Block:
         `source` starts at `first_column`. A row of `out` may be the row that it is computed from.
         """
         if not has_kernels(source.device):
-            out.copy_(self.on(source.device, first_column).aggregate(Rows(source), normalize, plus).values)
+            if plus and plus.rows is None:
+                plus = Picked(plus.matrix, np.arange(len(out)))
+            for first in range(0, len(out), DEVICE_ROWS_AT_ONCE):
+                some = slice(first, first + DEVICE_ROWS_AT_ONCE)
+                mask = self.mask._replace(keys=self.mask.keys[some])
+                block = Block(self.lists.take(some), self.row_scale[some], self.column_scale, mask)
+                added_here = plus and Picked(plus.matrix, plus.rows[some])
+                out[some] = block.on(source.device, first_column).aggregate(Rows(source), normalize, added_here).values
             return _NO_SCALE
         inverse_norms = np.empty(len(out) if normalize else 0, np.float32)
         added, added_rows = (plus.matrix.values, plus.rows) if plus else (out, _NO_ROWS)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from data_prep.sets import among, sorted_set
 from hclbr_dist.ops.lanes import kernel
 
 
@@ -67,16 +68,17 @@ class Lists(NamedTuple):
         return rows << 32 | values
 
     def union(self, other: "Lists") -> "Lists":
-        return Lists.from_keys(np.union1d(self.keys(), other.keys()), len(self.starts))
+        return Lists.from_keys(sorted_set(np.concatenate([self.keys(), other.keys()])), len(self.starts))
 
     def without(self, other: "Lists") -> "Lists":
-        return Lists.from_keys(np.setdiff1d(self.keys(), other.keys()), len(self.starts))
+        own = sorted_set(self.keys())
+        return Lists.from_keys(own[~among(own, np.sort(other.keys()))], len(self.starts))
 
     def renumbered(self, new_numbers: np.ndarray) -> "Lists":
         """Sorted rows of the values' new numbers, less those that have a negative one."""
         rows, values = self.pairs()
         values = new_numbers[values]
-        return Lists.from_keys(np.unique((rows << 32 | values)[values >= 0]), len(self.starts))
+        return Lists.from_keys(sorted_set((rows << 32 | values)[values >= 0]), len(self.starts))
 
     def between(self, low: int, high: int) -> "Lists":
         """The part of each sorted row from `low` up to `high`."""

@@ -13,6 +13,7 @@ from data_prep.dataset import KINDS, Dataset, attribute_file, id_file
 from data_prep.errors import InputError, suggestion
 from data_prep.idmap import UNKNOWN, IdMap
 from data_prep.reading.values import parse_moment
+from data_prep.sets import sorted_set
 from data_prep.storage import Location
 from hclbr_dist.config import Config
 from hclbr_dist.ranking.attributes import Grouping
@@ -77,7 +78,7 @@ class Catalogue:
     def known(self, kind: str, ids: Iterable[Id]) -> np.ndarray:
         """The sorted numbers of those IDs that are known. If none is, their format must be wrong."""
         text = as_text([ids] if isinstance(ids, str | int) else ids)
-        numbers = np.unique(self.numbers(kind, text))
+        numbers = sorted_set(self.numbers(kind, text))
         if numbers.tolist() == [UNKNOWN]:
             raise InputError(
                 f"None of the {kind} IDs {text[:3]} is known, but {self.examples(kind)} are. Check their format."

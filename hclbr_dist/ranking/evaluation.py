@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from data_prep.sets import sorted_set
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ranking import metrics
 from hclbr_dist.ranking.audience import Audience
@@ -75,7 +76,7 @@ def evaluate_on(state: State, scorer: Scorer, audience: Audience, truth: Lists, 
             for band in np.unique(_band(bundles))
         },
         "by_bundle_popularity": _by_popularity(state, served[:, :20], truth, team),
-        "coverage@20": np.count_nonzero(np.unique(joined(np.unique(served[:, :20]), team)) >= 0)
+        "coverage@20": np.count_nonzero(sorted_set(joined(sorted_set(served[:, :20].ravel()), team)) >= 0)
         / state.count("bundle"),
         "cold_bundles": _among_cold_bundles(state, scorer, audience, truth, team),
     }

@@ -7,6 +7,7 @@ import numpy as np
 
 from data_prep.dataset import Dataset, Split, share
 from data_prep.hashing import salt_for, uniform
+from data_prep.sets import among
 from hclbr_dist.graph.shards import read_lists
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ranking.audience import Audience
@@ -62,7 +63,7 @@ class HeldOut:
 
     def within(self, pairs: np.ndarray) -> "HeldOut":
         """Only those of the pairs that are among `pairs`. For a team of one."""
-        kept = Lists.from_keys(self.bundles.keys()[np.isin(self.pairs(), pairs)], len(self.users))
+        kept = Lists.from_keys(self.bundles.keys()[among(self.pairs(), np.sort(pairs))], len(self.users))
         rows, spoiled = np.flatnonzero(kept.lengths), self.spoiled.union(self.bundles.without(kept))
         return HeldOut(self.users[rows], kept.take(rows), spoiled.take(rows), self.population, len(rows), self.left_out)
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from data_prep.sets import among
 from hclbr_dist.ops.lists import Lists
 
 CUTOFFS = (5, 10, 20, 40)
@@ -13,9 +14,7 @@ _DISCOUNTS = 1 / np.log2(np.arange(DEPTH) + 2)
 
 def hits(ranked: np.ndarray, held_out: Lists) -> np.ndarray:
     """Which of each user's ranked bundles are among their sorted held-out ones."""
-    truth = np.append(held_out.keys(), np.iinfo(np.int64).max)
-    guesses = np.arange(len(ranked))[:, None] << 32 | ranked
-    return truth[np.searchsorted(truth, guesses)] == guesses
+    return among(np.arange(len(ranked))[:, None] << 32 | ranked, held_out.keys())
 
 
 def per_user(ranked: np.ndarray, held_out: Lists) -> np.ndarray:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from data_prep.sets import among
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ranking.features import Candidates
 from hclbr_dist.sharding.team import Team
@@ -64,7 +65,7 @@ class Examples:
     def of(cls, candidates: Candidates, held_out: Lists) -> "Examples":
         users, _ = candidates.bundles.pairs()
         # Metrics count users equally and likelihood counts pairs equally; this lies between.
-        targets = np.isin(candidates.bundles.keys(), held_out.keys()) / np.sqrt(held_out.lengths)[users]
+        targets = among(candidates.bundles.keys(), held_out.keys()) / np.sqrt(held_out.lengths)[users]
         masses = np.bincount(users, targets, len(held_out.starts))
         rows = masses[users] > 0
         gates, features = (

@@ -65,7 +65,7 @@ def _chart(series: list[dict[Any, float]], label: str) -> str:
             width = 0.8 / len(series)
             places = [keys.index(key) - 0.4 + (run + 0.5) * width for key in points]
             axes.bar(places, list(points.values()), width, color=_colour(run))
-            slant = {} if label or len(keys) < 2 else {"rotation": 35, "horizontalalignment": "right"}
+            slant: dict[str, Any] = {} if label or len(keys) < 2 else {"rotation": 35, "horizontalalignment": "right"}
             axes.set_xticks(range(len(keys)), keys, **slant)
     axes.set_xlabel(label)
     axes.spines[["top", "right"]].set_visible(False)

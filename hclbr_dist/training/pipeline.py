@@ -39,7 +39,7 @@ REFIT_SHARE, SHORT_PASS_STEPS = 0.25, 500
 
 
 def run_worker(dataset: Dataset, run: Run, team: Team, listener: Listener | None = None) -> dict[str, Any]:
-    """Returns the run's metrics. `listener` hears the training's progress."""
+    """Returns the run's metrics. `listener` hears the training's progress, from its start if it is resumed."""
     tracker, succeeded = Tracker(run, active=team.leads), False
     try:
         report = _Pipeline(dataset, run, team, tracker, listener).run()
@@ -145,6 +145,9 @@ class _Pipeline:
                 self.state = restored
                 self._say(f"Resuming from step {restored.step:,}")
                 self.tracker.resume(restored.history)
+                if self.listener:
+                    for row in restored.history:
+                        self.listener(row)
             else:
                 tables.initialise(self.config.seed)
                 if self.earlier:

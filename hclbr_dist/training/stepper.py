@@ -1,5 +1,6 @@
 """Training steps, one after another, on one worker of a team."""
 
+import gc
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -56,6 +57,8 @@ class Stepper:
         if self._resident and self._config.cuda_graphs and self._team.device.type == "cuda" and not self._replay:
             # Every resident step is this one, refilled, and the table shares its memory with this argument.
             table = self._tables.values.detach().requires_grad_()
+            # An earlier graph lies in a reference cycle, and freeing it during a capture would break that.
+            gc.collect()
             self._replay = make_graphed_callables(lambda table: self._terms(Rows(table), step), (table,))
         found = []
 
