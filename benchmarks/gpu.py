@@ -72,7 +72,8 @@ def graphed_epoch(bench: Bench) -> Figures:
 def accuracy(bench: Bench) -> Figures:
     """Youshu's test metrics for each seed, to set beside the CPU's in docs/benchmarks.md."""
     settings = {"device": bench.device, "workers": 1, "rerank": False, "refit": False, "wandb_mode": "disabled"}
-    for seed in range(3 if bench.device == "cuda" else 1):
+    settings |= {} if bench.device == "cuda" else {"max_steps": 5}
+    for seed in range(3):
         report = api.train(bench.dataset("Youshu").location, bench.fresh("accuracy"), seed=seed, **settings)
         yield {"seed": seed, "test": report["test"], "steps": report["steps"], "seconds": report["seconds"]}
 
