@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -62,7 +63,8 @@ class Staged:
 def stage_file(file: SourceFile, scratch: Location) -> Staged:
     staged = Staged(str(file.location), file.columns.table)
     with ExitStack() as stack:
-        stager = _Stager(file, staged, stack.enter_context(database()))
+        # Most files need no database, and opening one takes longer than reading a small file.
+        stager = _Stager(file, staged, cache(lambda: stack.enter_context(database())))
         writers: dict[tuple[str, pa.Schema], Any] = {}
         for batch in file.batches(stager.wanted):
             for table, rows in stager.stage(batch):
@@ -77,11 +79,11 @@ def stage_file(file: SourceFile, scratch: Location) -> Staged:
 
 
 class _Stager:
-    def __init__(self, file: SourceFile, staged: Staged, connection: "DuckDBPyConnection") -> None:
-        self.file, self.staged, self.connection = file, staged, connection
+    def __init__(self, file: SourceFile, staged: Staged, connect: Callable[[], "DuckDBPyConnection"]) -> None:
+        self.file, self.staged, self.connect = file, staged, connect
         self.table = file.columns.table
         is_interaction = "timestamp" in file.columns.optional
-        self.condition = Condition(file, connection) if file.options.where and is_interaction else None
+        self.condition = Condition(file, connect()) if file.options.where and is_interaction else None
 
     def wanted(self, names: list[str]) -> list[str]:
         found = self.file.columns.require(names, self.file.location)
@@ -167,7 +169,7 @@ class _Stager:
         moments = {}
         for name in MOMENT_COLUMNS:
             if name in raw:
-                readings = as_moments(raw[name], self.file, self.staged.dates[name], self.connection)
+                readings = as_moments(raw[name], self.file, self.staged.dates[name], self.connect)
                 moments[name] = readings[0]
                 if readings[1].null_count < len(readings[1]):
                     moments[name + MONTH_FIRST] = readings[1]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from data_prep.errors import InputError, suggestion
 
@@ -39,15 +40,16 @@ TABLES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "items": (("item_id",), _PRODUCT),
 }
 NODE_TABLES = ("users", "bundles", "items")
+_SEPARATING = re.compile(r"[\W_]+")
 
 
 def squeeze(name: str) -> str:
     """A name without its case, spacing and punctuation."""
-    return re.sub(r"[\W_]", "", name.casefold())
+    return _SEPARATING.sub("", name.casefold())
 
 
 def tidy(name: str) -> str:
-    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
+    return _SEPARATING.sub("_", name.casefold()).strip("_")
 
 
 @dataclass(frozen=True)
@@ -72,25 +74,31 @@ class Columns:
                 renamed[column] = name
         return cls(table, *TABLES[table], renamed)
 
+    @cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        """The squeezed names that each of our columns may have, best first."""
+        spellings = {}
+        for column in self.required + self.optional:
+            names = [self.renamed[column]] if column in self.renamed else []
+            names += [column, *ALIASES[column]]
+            if self.table in NODE_TABLES and column in self.required:
+                names.append("id")
+            taken = {squeeze(name) for other, name in self.renamed.items() if other != column}
+            spellings[column] = [name for name in map(squeeze, names) if name not in taken]
+        return spellings
+
     def find(self, names: Iterable[str]) -> dict[str, int]:
         """The position of each of our columns that is among `names`."""
         squeezed = [squeeze(name) for name in names]
         found: dict[str, int] = {}
-        for column in self.required + self.optional:
-            spellings = [self.renamed[column]] if column in self.renamed else []
-            spellings += [column, *ALIASES[column]]
-            if self.table in NODE_TABLES and column in self.required:
-                spellings.append("id")
-            taken = {squeeze(name) for other, name in self.renamed.items() if other != column}
-            for spelling in map(squeeze, spellings):
-                if spelling in squeezed and spelling not in taken:
-                    found[column] = squeezed.index(spelling)
-                    break
+        for column, spellings in self._spellings.items():
+            if spelling := next((spelling for spelling in spellings if spelling in squeezed), None):
+                found[column] = squeezed.index(spelling)
         return found
 
     def missing(self, names: Iterable[str]) -> list[str]:
-        found = self.find(names)
-        return [column for column in self.required if column not in found]
+        squeezed = set(map(squeeze, names))
+        return [column for column in self.required if squeezed.isdisjoint(self._spellings[column])]
 
     def require(self, names: list[str], file: object) -> dict[str, int]:
         if missing := self.missing(names):

@@ -1,7 +1,6 @@
 """Where a delimited file's header is, and what separates its fields."""
 
 import csv
-import io
 import re
 from dataclasses import dataclass
 from itertools import islice
@@ -12,6 +11,7 @@ from data_prep.reading.columns import Columns
 
 SEPARATORS = ",\t;| "
 ROWS_SEARCHED = 200
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _LOOKS_LIKE_TIME = re.compile(r"\d{8,}|\d{5}\.\d|\d+[-/.]\w+[-/.]\d+|.*[A-Za-z]{3}.* \d{4}")
 
 
@@ -36,7 +36,7 @@ def find_layout(head: str, columns: Columns, no_header: bool, file: object) -> L
         (-len(columns.find(row)), _fits(row, rows[at + 1 :]), line, -len(row), separator, at)
         for separator, rows in readings.items()
         for at, (line, row) in enumerate(rows)
-        if not columns.missing(row)
+        if len(row) >= len(columns.required) and not columns.missing(row)
     ]
     if headers:
         *_, separator, at = min(headers, key=lambda header: (not header[1], header[0], *header[2:4]))
@@ -70,7 +70,7 @@ def find_layout(head: str, columns: Columns, no_header: bool, file: object) -> L
 def _rows(head: str, separator: str) -> list[tuple[int, list[str]]]:
     """The first rows that hold anything, each with the line that it ends on."""
     csv.field_size_limit(2 * MAX_LINE_BYTES)
-    reader = csv.reader(io.StringIO(head, newline=""), delimiter=separator)
+    reader = csv.reader((line[0] for line in _LINE.finditer(head)), delimiter=separator)
     stripped = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
     return list(islice(((line, row) for line, row in stripped if any(row)), ROWS_SEARCHED))
 

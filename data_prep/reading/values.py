@@ -1,6 +1,7 @@
 """IDs, moments and amounts, from however a file spells them."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -158,7 +159,7 @@ def _from_text(text: pa.Array, connection: "DuckDBPyConnection") -> tuple[pa.Arr
 
 
 def as_moments(
-    column: pa.Array, file: SourceFile, evidence: DateEvidence, connection: "DuckDBPyConnection"
+    column: pa.Array, file: SourceFile, evidence: DateEvidence, connect: Callable[[], "DuckDBPyConnection"]
 ) -> tuple[pa.Array, pa.Array]:
     """Microseconds since 1970 in UTC, read day first; and read month first, where that can differ."""
     no_other_reading = pa.nulls(len(column), pa.int64())
@@ -176,7 +177,7 @@ def as_moments(
     for usual in (pa.int64(), pa.timestamp("us"), pa.timestamp("us", "UTC")):
         try:
             text[:8].cast(usual)
-            return as_moments(text.cast(usual), file, evidence, connection)
+            return as_moments(text.cast(usual), file, evidence, connect)
         except pa.ArrowInvalid:
             continue
 
@@ -186,7 +187,7 @@ def as_moments(
         # With dashes, the year comes first about as often as last.
         short = pc.match_substring_regex(text, r"^\d\d-\d\d-\d\d\b")
         file.refuse(short, text, "may have the year first or last. Pass --date-order ymd, dmy or mdy.")
-    day_first, month_first = _from_text(text, connection)
+    day_first, month_first = _from_text(text, connect())
     not_month_first = pc.equal(month_first, _IMPOSSIBLE).fill_null(False)
     month_first = pc.if_else(not_month_first, None, month_first)
     unread = pc.and_(text.is_valid(), pc.coalesce(day_first, month_first).is_null())
