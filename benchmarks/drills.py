@@ -133,6 +133,9 @@ def two_nodes(bench: Bench) -> Figures:
         head.run(sys.executable, "-c", "import boto3; boto3.client('s3').create_bucket(Bucket='drill')")
         head.run("hclbr", "prepare", source, "s3://drill/dataset")
         submit = ("ray", "job", "submit", "--address=http://127.0.0.1:8265", "--")
+        started = time.monotonic()
+        checked = re.findall(r"^ok .*", head.run(*submit, "jobs/check.py", "s3://drill/check"), re.MULTILINE)
+        yield {"preflight": checked, "seconds": time.monotonic() - started}
 
         def kill_worker() -> None:
             node.kill("RayTrainWorker")

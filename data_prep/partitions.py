@@ -1,5 +1,6 @@
 """One partition's work: drop repeats, split, guard against echo, and write each graph both ways."""
 
+import io
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -91,10 +92,19 @@ class Partitions:
                 pieces.append({name: values[wanted] for name, values in edges.items()})
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
-    def contents(self) -> sparse.csr_array:
+    def gather_contents(self) -> sparse.csr_array:
+        """Every bundle's items. They are kept in a file, since each partition's echo guard needs them all."""
         parts = [distinct(self.shuffle("bundle_item").read(part)) for part in range(self.parts)]
         bundles, items = (np.concatenate([part[name] for part in parts]) for name in ("source", "target"))
-        return echo.as_matrix(bundles, items, (self.counts["bundle"], self.counts["item"]))
+        contents = echo.as_matrix(bundles, items, (self.counts["bundle"], self.counts["item"]))
+        sparse.save_npz(saved := io.BytesIO(), contents, compressed=False)
+        with (self.scratch / "contents").create() as stream:
+            stream.write(saved.getbuffer())
+        return contents
+
+    def _contents(self) -> sparse.csr_array:
+        with (self.scratch / "contents").open() as stream:
+            return sparse.load_npz(stream)
 
     def write_forward(self, part: int, rule: SplitRule, guard_echo: bool) -> Tally:
         tally = Tally()
@@ -127,7 +137,7 @@ class Partitions:
         items = distinct(rows, with_moments=guard_echo and cutoffs is not None)
         tally.sums["withheld as future"] += int(np.count_nonzero(items["split"]))
         if guard_echo:
-            marks = echo.given_away(pairs, items, users, self.contents()) & (items["split"] == Split.TRAIN)
+            marks = echo.given_away(pairs, items, users, self._contents()) & (items["split"] == Split.TRAIN)
             if cutoffs is not None:
                 # A row dated well before the cut is no echo of a purchase made after it.
                 moments = items.pop("timestamp")

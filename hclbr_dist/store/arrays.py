@@ -127,8 +127,9 @@ def remove_downloads() -> None:
 class Arrays:
     """Files are mapped, so only the pages that are used get read. Remote ones are first downloaded."""
 
-    def __init__(self, folder: Location) -> None:
-        self.folder = folder
+    def __init__(self, folder: Location, checked: tuple[str, ...] = ()) -> None:
+        """Files whose names start with one of `checked` are read whole, for their checksums, when first mapped."""
+        self.folder, self._checked = folder, checked
         try:
             index = (folder / INDEX).read_json()
             self._arrays: dict[str, list[dict[str, Any]]] = index["arrays"]
@@ -147,9 +148,12 @@ class Arrays:
                 if not file.is_local:
                     file.copy_to(file := _download_folder() / file.path)
                 # Copy-on-write, because Numba and torch want arrays that could be written.
-                self._mapped[part["file"]] = np.asarray(np.load(file.path, mmap_mode="c", allow_pickle=False))
+                mapped = np.asarray(np.load(file.path, mmap_mode="c", allow_pickle=False))
             except (FileNotFoundError, ValueError, EOFError) as error:
                 raise Damaged(f"{self.folder / part['file']} is missing or damaged. Copy it again.") from error
+            if part["file"].startswith(self._checked) and zlib.crc32(mapped.data) != part["crc32"]:
+                raise Damaged(f"{self.folder / part['file']} does not match its checksum. Copy it again.")
+            self._mapped[part["file"]] = mapped
         return self._mapped[part["file"]]
 
     def map_all(self) -> None:
@@ -174,12 +178,6 @@ class Arrays:
         for holder in np.unique(holders):
             out[holders == holder] = self._map(parts[holder])[rows[holders == holder] - firsts[holder]]
         return out
-
-    def verify(self, name: str) -> None:
-        """Check an array against its checksums, which mapping alone does not."""
-        for part in self._arrays[name]:
-            if zlib.crc32(self._map(part).data) != part["crc32"]:
-                raise Damaged(f"{self.folder / part['file']} does not match its checksum. Copy it again.")
 
     def read(self, name: str, rows: range) -> Iterator[tuple[range, np.ndarray]]:
         """A run of rows, in pieces, checking every part that holds any of them."""

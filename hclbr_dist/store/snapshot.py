@@ -28,7 +28,8 @@ class Links(NamedTuple):
 
 class Snapshot:
     def __init__(self, folder: Location) -> None:
-        self.arrays = Arrays(folder)
+        # Every ranking reads all the bundle vectors, so checking them costs little more.
+        self.arrays = Arrays(folder, checked=("bundle_vectors",))
 
     @cached_property
     def links(self) -> Links:
@@ -42,11 +43,7 @@ class Snapshot:
 
     @cached_property
     def bundle_vectors(self) -> Tensor | None:
-        if "bundle_vectors" not in self.arrays:
-            return None
-        # Every ranking reads all of them, so checking costs little more.
-        self.arrays.verify("bundle_vectors")
-        return torch.from_numpy(self.arrays.whole("bundle_vectors"))
+        return torch.from_numpy(self.arrays.whole("bundle_vectors")) if "bundle_vectors" in self.arrays else None
 
     @cached_property
     def _users_with_vectors(self) -> np.ndarray | None:

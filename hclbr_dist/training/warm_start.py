@@ -41,10 +41,9 @@ def earlier_run(config: Config) -> Run | None:
 
 def start_from(run: Run, dataset: Dataset, shard: Shard, tables: Tables, config: Config) -> None:
     """Copy the rows of IDs that the run knew, and predict the others from their neighbours."""
-    ids, stored = Catalogue(run.model_folder).ids, Arrays(run.model_folder / "tables")
+    ids, stored = Catalogue(run.model_folder).ids, Arrays(run.model_folder / "tables", checked=KINDS)
     is_new = {}
     for kind in KINDS:
-        stored.verify(f"{kind}.values")
         own, new_ids = tables.ownership.numbers(kind), dataset.id_map(kind)
         is_new[kind] = np.empty(len(own), bool)
         for first in range(0, len(own), ROWS_AT_ONCE):
