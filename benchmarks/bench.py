@@ -150,6 +150,11 @@ class Trainer(NamedTuple):
         tables.initialise(config.seed)
         return cls(config, shard, tables, Stepper(shard, tables, config, team))
 
+    def planned_pairs_per_second(self, steps: int = 100) -> float:
+        """What the host's planning alone allows, however fast the device."""
+        self.step_seconds(1)
+        return steps * self.config.batch_size / seconds(lambda: sum(1 for _ in self.stepper.planned(range(steps), 0)))
+
     def step_seconds(self, steps: int, warm_up: int = 5) -> float:
         rate, per_step = self.config.learning_rate or 0.0, self.stepper.pairs_per_step
         self.stepper.run(range(warm_up), 0, rate)

@@ -104,10 +104,8 @@ def floors(bench: Bench) -> Figures:
 def sampled(bench: Bench) -> Figures:
     """Pairs a second on 10M users: ours, what the host's planning alone allows, and DGL's stock recipe."""
     dataset = bench.dataset("reference")
-    trainer, steps = Trainer.of(dataset, bench.team, plan="sampled"), range(100)
-    trainer.step_seconds(1)
-    planning = seconds(lambda: sum(1 for _ in trainer.stepper.planned(steps, 0)))
-    yield {"planning_alone": len(steps) * trainer.config.batch_size / planning}
+    trainer = Trainer.of(dataset, bench.team, plan="sampled")
+    yield {"planning_alone": trainer.planned_pairs_per_second()}
     yield against_stock_recipe(dataset, trainer)
 
 

@@ -23,6 +23,11 @@ def step_growth(bench: Bench) -> Figures:
     yield {"step_ms": times, "ratio": times["reference"] / times["tenth"]}
 
 
+def planning(bench: Bench) -> Figures:
+    """Pairs a second that one thread can sample and plan on the reference catalogue."""
+    yield {"pairs_per_second": Trainer.of(bench.dataset("reference")).planned_pairs_per_second()}
+
+
 def against_stock_recipe(dataset: Dataset, trainer: Trainer) -> dict[str, float]:
     ours = trainer.config.batch_size / trainer.step_seconds(150, 20)
     stock = StockRecipe(dataset, trainer.config, trainer.tables.device)
@@ -71,4 +76,4 @@ def workers(bench: Bench) -> Figures:
             yield {"workers": size} | json.loads(Path(folder, "figures.json").read_text())
 
 
-BENCHMARKS = (step_growth, stock_recipe, workers)
+BENCHMARKS = (step_growth, planning, stock_recipe, workers)

@@ -23,6 +23,8 @@ RAY_SETTINGS = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     # Tune would answer Ctrl-C by returning the trials so far, as if the sweep were whole.
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    # Its newer output advertises folders that end with the command.
+    "RAY_AIR_NEW_OUTPUT": "0",
     # Under `uv run`, Ray would upload the current folder.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # Progress lines differ only in their numbers, and would be merged.

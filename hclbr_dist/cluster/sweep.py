@@ -134,7 +134,7 @@ def sweep(
                 name="sweep", storage_path=scratch, verbose=0, failure_config=tune.FailureConfig(base.max_failures)
             ),
         ).fit()
-        rows = _outcomes(sorted(results, key=lambda result: result.config["trial"]), points)
+        rows = _outcomes(list(results), points)
         (folder / TRIALS).write_json(rows)
         if not rows[0]["finished"]:
             raise Diverged(f"No trial finished. {folder / TRIALS} says how each one ended.")
