@@ -2,8 +2,10 @@
 
 import math
 import random
+import signal
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,6 +18,7 @@ from hclbr_dist.cluster.capacity import node_types, place_on
 from hclbr_dist.cluster.connection import connected, lasting
 from hclbr_dist.config import Config
 from hclbr_dist.ranking.metrics import DECIDING
+from hclbr_dist.store.arrays import remove_downloads
 from hclbr_dist.store.lock import LOCK, locked
 from hclbr_dist.store.run import Run
 from hclbr_dist.training.job import InProcess, run_job
@@ -66,6 +69,21 @@ def _pruner(folder: Location) -> Any:
             return self.CONTINUE
 
     return Pruner("validations", max_t=10**6, grace_period=VALIDATIONS_BEFORE_PRUNING, reduction_factor=2)
+
+
+def _quiet_at_exit(trial: Callable[[dict[str, int]], None]) -> type:
+    from ray.tune.trainable import wrap_function
+
+    function_trainable: Any = wrap_function(trial, "trial")
+
+    class Trial(function_trainable):
+        def cleanup(self) -> None:
+            super().cleanup()
+            remove_downloads()
+            # Ray now sends SIGTERM. Its handler would raise SystemExit anywhere, at times with a printed traceback.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    return Trial
 
 
 def _trial(dataset: Dataset, folder: Location, settings: list[dict[str, Any]], params: dict[str, int]) -> None:
@@ -127,7 +145,9 @@ def sweep(
         machine = {"device": placed.device, "threads": placed.threads}
         trainable = partial(_trial, data, folder, [lean | settings | point | machine for point in points])
         results = tune.Tuner(
-            tune.with_resources(trainable, {"cpu": placed.threads, "gpu": int(placed.device == "cuda")}),
+            tune.with_resources(
+                _quiet_at_exit(trainable), {"cpu": placed.threads, "gpu": int(placed.device == "cuda")}
+            ),
             param_space={"trial": tune.grid_search(list(range(len(points))))},
             tune_config=tune.TuneConfig(metric=SCORE, mode="max", scheduler=_pruner(folder), reuse_actors=True),
             run_config=tune.RunConfig(
