@@ -21,12 +21,12 @@ from data_prep.dataset import Dataset
 from data_prep.options import PrepareOptions, SynthOptions
 from data_prep.tasks import core_count
 from hclbr_dist.config import Config
-from hclbr_dist.graph.shards import TRAINING, Shard
+from hclbr_dist.graph.shards import Shard
 from hclbr_dist.ops.similarity import has_fast_bfloat16
 from hclbr_dist.sharding.tables import Tables
 from hclbr_dist.sharding.team import Team
 from hclbr_dist.training.defaults import settle
-from hclbr_dist.training.stepper import Stepper, make_tables
+from hclbr_dist.training.stepper import Stepper, untrained
 
 Figures = Iterator[dict[str, Any]]
 M = 10**6
@@ -146,9 +146,7 @@ class Trainer(NamedTuple):
         team = team or Team()
         precision = "bfloat16" if has_fast_bfloat16(team.device) else "float32"
         config = settle(Config.of({"precision": precision} | settings), dataset, team.size)
-        shard, tables = Shard.for_plan(config.plan, dataset, TRAINING, team), make_tables(dataset.counts, config, team)
-        tables.initialise(config.seed)
-        return cls(config, shard, tables, Stepper(shard, tables, config, team))
+        return cls(config, *untrained(dataset, config, team))
 
     def planned_pairs_per_second(self, steps: int = 100) -> float:
         """What the host's planning alone allows, however fast the device."""

@@ -93,14 +93,15 @@ class Partitions:
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
     def gather_contents(self) -> sparse.csr_array:
-        """Every bundle's items. They are kept in a file, since each partition's echo guard needs them all."""
         parts = [distinct(self.shuffle("bundle_item").read(part)) for part in range(self.parts)]
         bundles, items = (np.concatenate([part[name] for part in parts]) for name in ("source", "target"))
-        contents = echo.as_matrix(bundles, items, (self.counts["bundle"], self.counts["item"]))
+        return echo.as_matrix(bundles, items, (self.counts["bundle"], self.counts["item"]))
+
+    def keep_contents(self, contents: sparse.csr_array) -> None:
+        """Each partition's echo guard needs every bundle's items."""
         sparse.save_npz(saved := io.BytesIO(), contents, compressed=False)
         with (self.scratch / "contents").create() as stream:
             stream.write(saved.getbuffer())
-        return contents
 
     def _contents(self) -> sparse.csr_array:
         with (self.scratch / "contents").open() as stream:

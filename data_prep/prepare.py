@@ -205,7 +205,11 @@ def _judge(partitions: Partitions, users: int, source: Source, options: PrepareO
     pairs = distinct(partitions.sample("user_bundle", users), with_moments=True)
     rule = choose_rule(pairs, source.has_given_split, GIVEN_SPLITS[1] not in source.files, options)
     pairs["split"] = rule.assign(pairs)
-    return rule, echo.measure(pairs, distinct(partitions.sample("user_item", users)), partitions.gather_contents())
+    contents = partitions.gather_contents()
+    heard = echo.measure(pairs, distinct(partitions.sample("user_item", users)), contents)
+    if heard.found:
+        partitions.keep_contents(contents)
+    return rule, heard
 
 
 def _digest(files: list[Location]) -> str:

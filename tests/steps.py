@@ -7,9 +7,8 @@ import torch
 from data_prep.dataset import KINDS, RELATIONS, Split, ends
 from hclbr_dist.config import Config
 from hclbr_dist.graph.inference import Inference
-from hclbr_dist.graph.shards import TRAINING, Shard
 from hclbr_dist.sharding.team import Team
-from hclbr_dist.training.stepper import Stepper, make_tables
+from hclbr_dist.training.stepper import untrained
 from tests import reference
 
 EXACT = {"plan": "full", "tables": "replicated", "precision": "float32", "batch_size": 48, "scl_negatives": 8}
@@ -18,9 +17,7 @@ EXACT |= {"ucl_weight": 0.3, "scl_weight": 0.2, "fanouts": [1000], "augmentation
 
 def parts_for(dataset, team, **settings):
     config = Config.of(EXACT | settings)
-    shard, tables = Shard.for_plan(config.plan, dataset, TRAINING, team), make_tables(dataset.counts, config, team)
-    tables.initialise(0)
-    return config, shard, tables, Stepper(shard, tables, config, team)
+    return config, *untrained(dataset, config, team)
 
 
 def one_step(dataset, team=None, drawn=None, **settings):

@@ -21,28 +21,19 @@ from hclbr_dist.cluster.connection import lasting, on_a_cluster
 from hclbr_dist.cluster.launch import RayLauncher, require_shared
 from hclbr_dist.config import Config
 from hclbr_dist.graph.inference import Inference
-from hclbr_dist.graph.shards import TRAINING, Shard
-from hclbr_dist.sharding.tables import Tables
 from hclbr_dist.sharding.team import Team
 from hclbr_dist.tracking.wandb_run import check_login
 from hclbr_dist.training.defaults import settle
-from hclbr_dist.training.stepper import Stepper, make_tables
+from hclbr_dist.training.stepper import untrained
 
 TOLERANCE = 1e-3
 COLLECTIVES_SECONDS, PLAN_SECONDS = 60, 300
 Outcome = tuple[str, bool, str]
 
 
-def _fresh(dataset: Dataset, config: Config, team: Team) -> tuple[Shard, Tables, Stepper]:
-    shard = Shard.for_plan(config.plan, dataset, TRAINING, team)
-    tables = make_tables(dataset.counts, config, team)
-    tables.initialise(config.seed)
-    return shard, tables, Stepper(shard, tables, config, team)
-
-
 def _trial_run(dataset: Dataset, config: Config, team: Team) -> tuple[float, float, bool]:
     """The loss of ten steps and of ten more, and whether inference then gives finite vectors."""
-    shard, tables, stepper = _fresh(dataset, config, team)
+    shard, tables, stepper = untrained(dataset, config, team)
     before, after = (
         stepper.run(range(first, first + 10), first * stepper.pairs_per_step, 0.05)["total"] for first in (0, 10)
     )
@@ -52,11 +43,11 @@ def _trial_run(dataset: Dataset, config: Config, team: Team) -> tuple[float, flo
 
 def gradient_error(dataset: Dataset, config: Config, team: Team) -> float:
     """How far one step's loss and gradient are from those of a lone CPU worker which averages the same batches."""
-    _, tables, stepper = _fresh(dataset, config, team)
+    _, tables, stepper = untrained(dataset, config, team)
     step = next(stepper.planned(range(1), 0))
     loss = sum(team.gather(float(stepper.differentiate(step)["total"])))
 
-    _, lone_tables, lone = _fresh(dataset, replace(config, plan="full", tables="replicated"), Team())
+    _, lone_tables, lone = untrained(dataset, replace(config, plan="full", tables="replicated"), Team())
     expected = torch.zeros(())
     for drawn in team.gather(step.batch.drawn()):
         loss -= float(lone.differentiate(lone.planner.plan(lone.batches.assemble(*drawn), 0, 0))["total"])

@@ -47,7 +47,7 @@ class Batches:
         chosen = _chosen(self.history.take(nodes[:user_count] - self.users.start), shared)
         user, positive, negative, shared = np.split(positions, len(user) * np.arange(1, 4))
         users, positives = np.arange(user_count, dtype=np.int32), np.flatnonzero(np.bincount(positive)).astype(np.int32)
-        return Batch(nodes, user_count, user, positive, negative, shared, chosen, Members(users), Members(positives))
+        return Batch(nodes, user, positive, negative, shared, chosen, Members(users), Members(positives))
 
 
 @kernel

@@ -42,7 +42,7 @@ class DeviceBatches:
         counted = torch.zeros(2, size, device=device)
         chosen = torch.zeros(size, like.shared_count, dtype=torch.bool, device=device)
         members = Members(user, counted[0]), Members(positive, counted[1])
-        self.batch = Batch(nodes := places.clone(), size, user, positive, negative, shared, chosen, *members)
+        self.batch = Batch(nodes := places.clone(), user, positive, negative, shared, chosen, *members)
         self._buffers = nodes, counted, chosen
 
     def fill(self, steps: range, pairs_seen: int) -> Iterator[int]:

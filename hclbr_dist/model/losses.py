@@ -30,7 +30,6 @@ class Batch:
     """`nodes` holds the batch's users, then its bundles. The rest are positions in it."""
 
     nodes: Indices
-    user_count: int
     # One entry for each training pair.
     user: Indices
     positive: Indices
@@ -40,6 +39,10 @@ class Batch:
     chosen_negatives: Pairs | Tensor
     users: Members
     positives: Members
+
+    @property
+    def user_count(self) -> int:
+        return len(self.users.rows)
 
     def drawn(self) -> list[np.ndarray]:
         """The nodes of the pairs' users, positives and negatives, and of the shared negatives."""

@@ -2,12 +2,11 @@
 
 import math
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ops.lists import Lists, offsets_of
 from hclbr_dist.ops.rows import upload
 
 SCORES_AT_ONCE, GROUP = 1 << 28, 128
@@ -36,9 +35,9 @@ def _top_of_tile(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def top_rows(users: Tensor, bundles: Tensor, k: int, known: Lists) -> tuple[Tensor, Tensor]:
     """Each user's best k rows of `bundles` outside `known`, and their scores, which are -inf where none is left."""
-    device, known = bundles.device, known.packed()
-    users, offsets = users.to(device, non_blocking=True), np.append(known.starts, len(known.values))
-    hidden = upload(known.pairs()[0] * len(bundles) + known.values, device)
+    users, offsets = users.to(bundles.device, non_blocking=True), offsets_of(known.lengths)
+    owners, known_rows = known.pairs()
+    hidden = upload(owners * len(bundles) + known_rows, bundles.device)
     # A candidate's place and key take several times a score's room.
     step = max(1, SCORES_AT_ONCE // (len(bundles) + 12 * min(k * GROUP, len(bundles))))
     found = []

@@ -112,7 +112,7 @@ def recommend(
 
 
 def _say_unknown(recommender: Recommender, kind: str, ids: Sequence[Id], consequence: str) -> None:
-    text = as_text([ids] if isinstance(ids, str | int) else ids)
+    text = as_text(ids)
     if len(unknown := np.flatnonzero(recommender.catalogue.numbers(kind, text) == UNKNOWN)):
         say(f"{len(unknown):,} of the {len(text):,} {kind} IDs {consequence}, such as {text[unknown[0]]!r}.")
 

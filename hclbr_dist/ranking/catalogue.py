@@ -45,7 +45,8 @@ def write_catalogue(folder: Location, dataset: Dataset, config: Config, team: Te
     writer.finish(facts | {"groupings": {kind: g for part in team.gather(groupings) for kind, g in part.items()}})
 
 
-def as_text(ids: Iterable[Any]) -> list[str]:
+def as_text(ids: Id | Iterable[Any]) -> list[str]:
+    ids = [ids] if isinstance(ids, str | int) else ids
     return [str(int(one) if isinstance(one, float) and one.is_integer() else one) for one in ids]
 
 
@@ -77,7 +78,7 @@ class Catalogue:
 
     def known(self, kind: str, ids: Iterable[Id]) -> np.ndarray:
         """The sorted numbers of those IDs that are known. If none is, their format must be wrong."""
-        text = as_text([ids] if isinstance(ids, str | int) else ids)
+        text = as_text(ids)
         numbers = sorted_set(self.numbers(kind, text))
         if numbers.tolist() == [UNKNOWN]:
             raise InputError(

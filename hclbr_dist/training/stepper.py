@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.cuda import make_graphed_callables
 
+from data_prep.dataset import Dataset
 from hclbr_dist.config import Config
 from hclbr_dist.graph.batches import Batches
 from hclbr_dist.graph.dgl_import import planning_thread
 from hclbr_dist.graph.planner import Planner, Step
 from hclbr_dist.graph.resident import ResidentSteps
-from hclbr_dist.graph.shards import Shard
+from hclbr_dist.graph.shards import TRAINING, Shard
 from hclbr_dist.model.losses import loss_terms, total_loss
 from hclbr_dist.model.views import views
 from hclbr_dist.ops.rows import Rows, has_kernels
@@ -116,3 +117,10 @@ class Stepper:
             means = self._team.sum(self.take(steps, pairs_seen, rate).cpu().numpy()) / self._team.size
         self._step_seconds = (time.monotonic() - started) / len(steps)
         return dict(zip(self._names, means.tolist(), strict=True))
+
+
+def untrained(dataset: Dataset, config: Config, team: Team) -> tuple[Shard, Tables, Stepper]:
+    """A worker's training graphs and first tables, ready to take steps outside a run."""
+    shard, tables = Shard.for_plan(config.plan, dataset, TRAINING, team), make_tables(dataset.counts, config, team)
+    tables.initialise(config.seed)
+    return shard, tables, Stepper(shard, tables, config, team)
