@@ -158,7 +158,8 @@ def two_nodes(bench: Bench) -> Figures:
                     *SETTINGS,
                     f"plan={plan}",
                     "workers=2",
-                    "max_steps=300",
+                    # Long enough that the job is still training when its log calls for the last fault.
+                    "max_steps=1200",
                     "checkpoint_seconds=0",
                     "validate_every=25",
                 )
