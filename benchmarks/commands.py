@@ -74,10 +74,10 @@ def serve_reference(bench: Bench) -> Figures:
     times, found = {}, {}
     for search in ("exact", "index"):
         started = time.perf_counter()
-        finder = recommender.shelf(api.RecommendOptions(search=search), 0).search
-        finder.top(audience.vectors[:8], 20, audience.hidden.take(slice(8)))
+        finder = recommender.shelf(api.RecommendOptions(search=search), 0)
+        finder.nearest(audience.vectors[:8], 20, audience.hidden.take(slice(8)))
         ready = time.perf_counter()
-        found[search] = finder.top(audience.vectors, 20, audience.hidden)[0]
+        found[search] = finder.nearest(audience.vectors, 20, audience.hidden)[0]
         times[search] = {
             "setting_up": ready - started,
             "users_per_second": len(audience) / (time.perf_counter() - ready),

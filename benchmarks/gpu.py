@@ -21,8 +21,9 @@ from benchmarks.bench import Bench, Figures, Trainer, command_line, seconds
 from benchmarks.crosscbr import CrossCBR
 from benchmarks.epochs import LIKE, step_against_floors
 from benchmarks.scale import against_stock_recipe
+from data_prep.dataset import TRAINING
 from data_prep.tasks import core_count
-from hclbr_dist.graph.shards import TRAINING, Shard
+from hclbr_dist.graph.shards import Shard
 from hclbr_dist.ops import device_blocks, rows
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ops.topk import top_k

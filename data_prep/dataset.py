@@ -1,23 +1,26 @@
 """The dataset format (docs/formats.md) and its reader."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
-from data_prep.errors import InputError
+from data_prep.checksums import checked
+from data_prep.errors import Damaged, InputError
 from data_prep.idmap import IdMap
+from data_prep.parquet import StoredParquet
+from data_prep.sets import all_below
 from data_prep.storage import Location, PathLike
 
 FORMAT = "hclbr-dataset"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 KINDS = ("user", "bundle", "item")
 RELATIONS = ("user_bundle", "user_item", "bundle_item")
+# Kept in one direction only, and only where there are any.
+DISLIKES = ("disliked_user_bundle", "disliked_user_item")
 EDGES_PER_ROW_GROUP = 1 << 19
 
 
@@ -25,12 +28,18 @@ class Split(IntEnum):
     TRAIN = 0
     VALIDATION = 1
     TEST = 2
-    # User-item rows that only the serving state may see.
+    # Edges that only the serving state may see.
     WITHHELD = 3
+    # Bought before a cut in time and returned after it. Training cannot know that yet, and serving does.
+    RETURNED = 4
+
+
+TRAINING = (Split.TRAIN, Split.RETURNED)
+SERVING = (Split.TRAIN, Split.VALIDATION, Split.TEST, Split.WITHHELD)
 
 
 def ends(relation: str) -> tuple[str, str]:
-    source, target = relation.split("_")
+    *_, source, target = relation.split("_")
     return source, target
 
 
@@ -60,15 +69,17 @@ def read_description(file: Location, format_: str, newest: int, otherwise: str) 
     """The JSON file that makes a folder a dataset or a run. `otherwise` says what the folder is not."""
     try:
         description = file.read_json()
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        description = None
-    if not isinstance(description, dict) or description.get("format") != format_:
-        raise InputError(f"{file.parent} is not {otherwise}.")
-    if description["version"] > newest:
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise InputError(f"{file.parent} is not {otherwise}.") from error
+    except ValueError as error:
+        raise Damaged(file) from error
+    version = description.get("version") if isinstance(description, dict) else None
+    if isinstance(version, int) and version > newest and description.get("format") == format_:
         raise InputError(
-            f"{file.parent} has format version {description['version']} and this release reads up to {newest}. "
-            "Upgrade hclbr-dist."
+            f"{file} has format version {version} and this release reads up to {newest}. Upgrade hclbr-dist."
         )
+    if checked(description, file).get("format") != format_:
+        raise InputError(f"{file.parent} is not {otherwise}.")
     return description
 
 
@@ -78,6 +89,7 @@ class Dataset:
 
     location: Location
     manifest: dict[str, Any]
+    _verified: set[str] = field(default_factory=set, compare=False, repr=False)
 
     @classmethod
     def open(cls, where: PathLike) -> "Dataset":
@@ -101,11 +113,14 @@ class Dataset:
         counts = self.manifest["edges"][relation if relation in RELATIONS else reverse(relation)]
         return sum(counts.get(split.name.lower(), 0) for split in splits)
 
-    def _parquet(self, file: Location) -> pq.ParquetFile:
-        try:
-            return pq.ParquetFile(file.open())
-        except (FileNotFoundError, pa.ArrowInvalid) as error:
-            raise InputError(f"{file} is missing or damaged. Prepare the dataset again.") from error
+    def checksum(self, file: Location) -> int | None:
+        return self.manifest.get("checksums", {}).get(file.path.removeprefix(f"{self.folder.path}/"))
+
+    def parquet(self, file: Location) -> StoredParquet:
+        """One of the dataset's files, which is verified the first time."""
+        stored = StoredParquet(file, None if file.path in self._verified else self.checksum(file))
+        self._verified.add(file.path)
+        return stored
 
     def edge_chunks(
         self,
@@ -115,22 +130,28 @@ class Dataset:
         columns: Sequence[str] = ("source", "target"),
     ) -> Iterator[dict[str, np.ndarray]]:
         """The edges that leave `sources`, in order, touching only the row groups that hold them."""
-        count, parts = self.counts[ends(relation)[0]], self.manifest["partitions"]
+        (count, targets), parts = map(self.counts.__getitem__, ends(relation)), self.manifest["partitions"]
         wanted_split = np.isin(np.arange(len(Split)), splits)
-        for part in range(parts):
+        for part in range(parts if relation not in DISLIKES or relation in self.manifest["edges"] else 0):
             held = share(count, part, parts)
             if held.stop <= sources.start or held.start >= sources.stop:
                 continue
-            file = self._parquet(edge_file(self.folder, relation, part))
-            for group in range(file.num_row_groups):
-                bounds = file.metadata.row_group(group).column(0).statistics
-                if bounds is None or bounds.max < sources.start or bounds.min >= sources.stop:
+            stored = self.parquet(edge_file(self.folder, relation, part))
+            with stored.reading() as file:
+                bounds = [file.metadata.row_group(at).column(0).statistics for at in range(file.num_row_groups)]
+            for group, bound in enumerate(bounds):
+                if bound is None or bound.max < sources.start or bound.min >= sources.stop:
                     continue
-                table = file.read_row_group(group, columns=list({"source", "split", *columns}))
-                source = table["source"].to_numpy()
-                keep = wanted_split[table["split"].to_numpy()]
-                keep &= (source >= sources.start) & (source < sources.stop)
-                yield {name: table[name].to_numpy()[keep] for name in columns}
+                with stored.reading() as file:
+                    names = list({"source", "split", *columns})
+                    table = file.read_row_group(group, columns=names)
+                    edges = {name: table[name].to_numpy() for name in names}
+                source, limits = edges["source"], {"target": targets, "split": len(Split)}
+                in_range = (all_below(edges[name], limits[name]) for name in edges.keys() & limits)
+                if not all(in_range) or (source[1:] < source[:-1]).any():
+                    raise Damaged(stored.location)
+                keep = wanted_split[edges["split"]] & (source >= sources.start) & (source < sources.stop)
+                yield {name: edges[name][keep] for name in columns}
 
     def id_map(self, kind: str) -> IdMap:
-        return IdMap(id_file(self.folder, kind))
+        return IdMap(self.parquet(id_file(self.folder, kind)), self.counts[kind])

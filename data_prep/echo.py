@@ -1,36 +1,46 @@
-"""The echo guard: a shop that logs a bundle's items as purchases gives its held-out bundles away."""
+"""The echo guard: a shop that logs a bundle's items as purchases gives its held-out bundles away.
+
+A user has an item either of their own accord, with a chance that their activity, its popularity and their taste
+give, or because a bundle's sale logged it. The guard measures the second chance, and undoes it for held-out sales.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from data_prep.dataset import Split
+from data_prep.dataset import TRAINING
+from data_prep.hashing import salt_for, uniform
 from data_prep.scratch import Arrays
-from data_prep.sets import among
+from data_prep.sets import among, pair_keys
 
-PAIRS_MEASURED = 20_000
-NEARLY_ALL = 0.9
-# Taste alone makes buyers own a few bundles whole. Youshu's excess is .01, MealRec-H's .99.
-ECHO_FROM = 0.1
+# Bundles' items that the measured users' pairs may expand to, and that each share is taken over.
+ENTRIES_MEASURED, ENTRIES_COMPARED = 2_000_000, 100_000
+# Taste shows in the items that a user was likely to have anyway. Echo shows as much in the least likely quarter.
+UNLIKELY_SHARE = 0.25
+# Echo is a logged share of LEAST_SHARE that is well above what taste gives, or any of PLAIN_SHARE.
+LEAST_SHARE, TIMES_TASTE, PLAIN_SHARE = 0.04, 3.0, 0.2
+STANDARD_ERRORS = 4.0
 _ENTRIES_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
 class Echo:
-    """How often a user's items cover a bundle: one of their training bundles, and someone else's."""
-
-    own_bundles: float
-    other_bundles: float
+    # The share of a bundle's items that its buyers have, and that other users have.
+    own_bundles: float = 0.0
+    other_bundles: float = 0.0
+    # The share of a sale's items that is logged with it, or 0 where taste explains the above.
+    logged_share: float = 0.0
 
     @property
     def found(self) -> bool:
-        return self.own_bundles - self.other_bundles >= ECHO_FROM
+        return self.logged_share > 0
 
 
 def as_matrix(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> sparse.csr_array:
-    return sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape=shape)
+    return sparse.csr_array((np.ones(len(rows), np.float32), (rows, columns)), shape=shape)
 
 
 def _within_budget(entries: np.ndarray) -> Iterator[slice]:
@@ -39,43 +49,136 @@ def _within_budget(entries: np.ndarray) -> Iterator[slice]:
     return map(slice, starts, [*starts[1:], len(entries)])
 
 
-def measure(pairs: Arrays, user_items: Arrays, contents: sparse.csr_array) -> Echo:
+def _activity(unexplained: np.ndarray, explained: sparse.csr_array, item_shares: np.ndarray) -> np.ndarray:
+    """How many items each user would have without echo, from their rows outside their bundles."""
+    return unexplained / np.maximum(1 - explained.sign() @ item_shares, 0.05)
+
+
+@dataclass(frozen=True)
+class Guard:
+    logged_share: float
+    # Each item's share of the rows that users have of their own accord, and how much taste raises it.
+    item_shares: np.ndarray
+    taste_lift: float
+
+    def given_away(
+        self, pairs: Arrays, user_items: Arrays, users: range, contents: sparse.csr_array
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Marks the item rows that only a held-out bundle explains, and the rows to withhold.
+
+        Withholding all of the first would leave a hole in the shape of the held-out bundle. So a row stays with the
+        chance that it would have been there without the held-out sales.
+        """
+        training = np.isin(pairs["split"], TRAINING)
+        shape = len(users), contents.shape[0]
+        trained, held_out = (
+            as_matrix(pairs["source"][part] - users.start, pairs["target"][part], shape)
+            for part in (training, ~training)
+        )
+        only_held_out, withheld = np.zeros((2, len(user_items["source"])), bool)
+        draws = uniform(pair_keys(user_items), salt_for("echo"))
+        for run in _within_budget((held_out + trained).astype(np.int64) @ np.diff(contents.indptr)):
+            first = users.start + run.start
+            rows = slice(*np.searchsorted(user_items["source"], [first, users.start + run.stop]))
+            if rows.stop > rows.start:
+                owners, items = user_items["source"][rows] - first, user_items["target"][rows]
+                by_trained, by_held_out = ((sales[run] @ contents).sorted_indices() for sales in (trained, held_out))
+                before, more = by_trained[owners, items], by_held_out[owners, items]
+                unexplained = np.bincount(owners, before + more == 0, by_trained.shape[0])
+                activity = _activity(unexplained, by_trained + by_held_out, self.item_shares)
+                absent = 1 - np.minimum(self.taste_lift * activity[owners] * self.item_shares[items], 1)
+                without, with_them = (1 - absent * (1 - self.logged_share) ** n for n in (before, before + more))
+                withheld[rows] = (more > 0) & (draws[rows] * with_them >= without)
+                only_held_out[rows] = (more > 0) & (before == 0)
+        return only_held_out, withheld
+
+
+class _Entries(NamedTuple):
+    """Some users, each with every item of one bundle."""
+
+    has: np.ndarray
+    # The chance of that from activity and popularity alone, and how many of the user's own bundles hold the item.
+    expected: np.ndarray
+    sales: np.ndarray
+    # So that bundles count equally.
+    weights: np.ndarray
+
+    def share(self, chosen: np.ndarray | slice = slice(None)) -> float:
+        return float(self.has[chosen] @ self.weights[chosen] / max(self.weights[chosen].sum(), 1e-9))
+
+
+class _Sample:
+    """The first users' bundles and items."""
+
+    def __init__(self, pairs: Arrays, user_items: Arrays, contents: sparse.csr_array) -> None:
+        self.contents, self.owned = contents, pair_keys(user_items)
+        users, owners, items = int(pairs["source"][-1]) + 1, user_items["source"], user_items["target"]
+        self.bought = as_matrix(pairs["source"], pairs["target"], (users, contents.shape[0]))
+        self.explained = (self.bought @ contents).sorted_indices()
+        free = self.explained[owners, items] == 0
+        self.user_rows, self.item_rows = np.bincount(owners, free, users), np.bincount(items, free, contents.shape[1])
+        # Popular bundles hide their items from most users' free rows, which a few rounds of fitting correct.
+        self.activity = self.user_rows
+        for _ in range(3):
+            exposure = self.activity.sum() - self.explained.sign().T @ self.activity
+            self.item_shares = self.item_rows / np.maximum(exposure, 1)
+            self.item_shares /= max(self.item_shares.sum(), 1e-9)
+            self.activity = _activity(self.user_rows, self.explained, self.item_shares)
+
+    def entries(self, users: np.ndarray, bundles: np.ndarray) -> _Entries:
+        pair, items = self.contents[bundles].nonzero()
+        users = users[pair]
+        has, sales = among(users.astype(np.int64) << 32 | items, self.owned), self.explained[users, items]
+        # A row must not count towards its own expectation.
+        own = has & (sales == 0)
+        activity = self.activity[users] * (1 - own / np.maximum(self.user_rows[users], 1))
+        shares = self.item_shares[items] * (1 - own / np.maximum(self.item_rows[items], 1))
+        return _Entries(has, np.minimum(activity * shares, 1), sales, 1 / np.diff(self.contents.indptr)[bundles][pair])
+
+
+def _neighbour(graph: sparse.csr_array, rows: np.ndarray, purpose: str) -> np.ndarray:
+    """One neighbour of each row, at random."""
+    degrees = np.diff(graph.indptr)[rows]
+    return graph.indices[graph.indptr[rows] + (uniform(np.arange(len(rows)), salt_for(purpose)) * degrees).astype(int)]
+
+
+def measure(pairs: Arrays, user_items: Arrays, contents: sparse.csr_array) -> tuple[Echo, Guard | None]:
     """Measure on the training pairs of users who have items."""
     sizes = np.diff(contents.indptr)
-    usable = (pairs["split"] == Split.TRAIN) & (sizes[pairs["target"]] > 0)
-    usable &= np.isin(pairs["source"], user_items["source"], kind="table")
-    rows = np.flatnonzero(usable)
-    if not len(rows):
-        return Echo(0.0, 0.0)
-    rows = rows[:: -(-len(rows) // PAIRS_MEASURED)]
-    users, bundles = pairs["source"][rows], pairs["target"][rows]
-    owned = user_items["source"].astype(np.int64) << 32 | user_items["target"]
-
-    def covered(buyers: np.ndarray) -> float:
-        whole = 0
-        for run in _within_budget(sizes[bundles]):
-            pair, item = contents[bundles[run]].nonzero()
-            wanted = buyers[run][pair].astype(np.int64) << 32 | item
-            has = among(wanted, owned)
-            whole += int((np.bincount(pair, has) >= NEARLY_ALL * sizes[bundles[run]]).sum())
-        return whole / len(rows)
-
-    return Echo(covered(users), covered(np.roll(users, len(users) // 2)))
-
-
-def given_away(pairs: Arrays, user_items: Arrays, users: range, contents: sparse.csr_array) -> np.ndarray:
-    """Marks the item rows that a held-out bundle explains and no training bundle does."""
-    held = pairs["split"] != Split.TRAIN
-    shape = len(users), contents.shape[0]
-    held_out, training = (
-        as_matrix(pairs["source"][part] - users.start, pairs["target"][part], shape) for part in (held, ~held)
+    usable = (sizes[pairs["target"]] > 0) & np.isin(pairs["source"], user_items["source"], kind="table")
+    pairs = {name: values[usable] for name, values in pairs.items()}
+    if not np.isin(pairs["split"], TRAINING).any():
+        return Echo(), None
+    last = pairs["source"][min(np.searchsorted(sizes[pairs["target"]].cumsum(), ENTRIES_MEASURED), usable.sum() - 1)]
+    pairs, user_items = (
+        {name: v[edges["source"] <= last] for name, v in edges.items()} for edges in (pairs, user_items)
     )
-    marks = np.zeros(len(user_items["source"]), bool)
-    for run in _within_budget((held_out + training) @ np.diff(contents.indptr)):
-        first = users.start + run.start
-        rows = slice(*np.searchsorted(user_items["source"], [first, users.start + run.stop]))
-        if rows.stop > rows.start:
-            only_held_out = (held_out[run] @ contents) > (training[run] @ contents)
-            only_held_out.sort_indices()
-            marks[rows] = only_held_out[user_items["source"][rows] - first, user_items["target"][rows]]
-    return marks
+    sample = _Sample(pairs, user_items, contents)
+    rows = np.flatnonzero(np.isin(pairs["split"], TRAINING))
+    rows = rows[:: max(1, min(sizes[pairs["target"][rows]].sum() // ENTRIES_COMPARED, len(rows) // 2000))]
+    users, bundles = pairs["source"][rows], pairs["target"][rows]
+    own, others = sample.entries(users, bundles), sample.entries(np.roll(users, len(users) // 2), bundles)
+
+    # Bundles to the user's taste that they did not buy: those with a buyer, or an item, in common with theirs.
+    unlikely = np.quantile(own.expected, UNLIKELY_SHARE)
+    taste, lifts = 0.0, []
+    for graph in (sample.bought.T.tocsr(), contents):
+        alike = sample.entries(users, _neighbour(graph.T.tocsr(), _neighbour(graph, bundles, "there"), "back"))
+        free = alike.sales == 0
+        taste = max(taste, alike.share(free & (alike.expected <= unlikely)))
+        lifts.append((alike.has[free].sum() + 1) / (alike.expected[free].sum() + 1))
+
+    chosen = own.expected <= unlikely
+    logged = _logged_share(own.share(chosen), taste, own.sales[chosen], own.weights[chosen])
+    gap, error = own.share(chosen) - taste, np.sqrt(max(own.share(chosen) + taste, 1e-9) / 2 / chosen.sum())
+    stands_out = logged >= PLAIN_SHARE or (logged >= LEAST_SHARE and own.share(chosen) >= TIMES_TASTE * taste)
+    if not (stands_out and gap > STANDARD_ERRORS * error):
+        return Echo(own.share(), others.share()), None
+    return Echo(own.share(), others.share(), logged), Guard(logged, sample.item_shares.astype(np.float32), max(lifts))
+
+
+def _logged_share(observed: float, taste: float, sales: np.ndarray, weights: np.ndarray) -> float:
+    """The share that gives the observed one, since an item in several of a user's bundles has several chances."""
+    shares, by_count = np.linspace(0, 1, 1001), np.bincount(sales.astype(np.int64).clip(max=100), weights)
+    predicted = 1 - (1 - taste) * (1 - shares[:, None]) ** np.arange(len(by_count)) @ by_count / by_count.sum()
+    return 1.0 if observed > 1 - 1e-6 > taste else float(shares[np.abs(predicted - observed).argmin()])

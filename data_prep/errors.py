@@ -8,6 +8,13 @@ class InputError(ValueError):
     """A mistake in what the user gave. The message names the place, the cause and the remedy."""
 
 
+class Damaged(InputError):
+    """A stored file is missing, or is not what was written."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is missing or damaged. Copy it again, or make it anew."
+
+
 class Diverged(ArithmeticError):
     """The loss stopped being finite. Running again would only repeat that."""
 

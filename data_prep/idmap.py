@@ -6,29 +6,33 @@ from functools import lru_cache
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
+from data_prep.errors import Damaged
 from data_prep.hashing import id_keys
-from data_prep.storage import Location
+from data_prep.parquet import StoredParquet
 
 UNKNOWN = -1
 GROUPS_KEPT = 32
 
 
 class IdMap:
-    def __init__(self, file: Location) -> None:
-        self._file = pq.ParquetFile(file.open())
-        groups = [self._file.metadata.row_group(at) for at in range(self._file.num_row_groups)]
-        self._firsts = np.cumsum([0, *(group.num_rows for group in groups)])
-        self._last_keys = np.array([group.column(0).statistics.max for group in groups], np.uint64)
+    def __init__(self, stored: StoredParquet, count: int) -> None:
+        self._stored = stored
+        with stored.reading() as file:
+            groups = [file.metadata.row_group(at) for at in range(file.num_row_groups)]
+            self._firsts = np.cumsum([0, *(group.num_rows for group in groups)])
+            self._last_keys = np.array([group.column(0).statistics.max for group in groups], np.uint64)
+        if len(self) != count:
+            raise Damaged(stored.location)
         self._group = lru_cache(GROUPS_KEPT)(self._read_group)
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
     def _read_group(self, group: int) -> tuple[np.ndarray, pa.Array]:
-        table = self._file.read_row_group(group, use_threads=False)
-        return table["key"].to_numpy(), table["id"].combine_chunks()
+        with self._stored.reading() as file:
+            table = file.read_row_group(group, use_threads=False)
+            return table["key"].to_numpy(), table["id"].combine_chunks()
 
     def _by_group(self, groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         order = np.argsort(groups, kind="stable")
@@ -55,6 +59,22 @@ class IdMap:
             at = numbers[rows] - other._firsts[group]
             found[rows] = self._find(keys[at], ids.take(at))
         return found
+
+    def keys(self, numbers: np.ndarray) -> np.ndarray:
+        """The 64-bit hash of each number's ID."""
+        keys = np.empty(len(numbers), np.uint64)
+        for group, rows in self._by_group(np.searchsorted(self._firsts, numbers, "right") - 1):
+            keys[rows] = self._group(group)[0][numbers[rows] - self._firsts[group]]
+        return keys
+
+    def numbers_of_keys(self, keys: np.ndarray) -> np.ndarray:
+        """The number of the first ID that has each hash, or UNKNOWN."""
+        numbers = np.full(len(keys), UNKNOWN, np.int32)
+        for group, rows in self._by_group(np.searchsorted(self._last_keys, keys)):
+            own_keys = self._group(group)[0]
+            at = np.searchsorted(own_keys, keys[rows])
+            numbers[rows] = np.where(own_keys[at] == keys[rows], self._firsts[group] + at, UNKNOWN)
+        return numbers
 
     def _find(self, keys: np.ndarray, ids: pa.Array) -> np.ndarray:
         numbers = np.full(len(keys), UNKNOWN, np.int32)

@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_prep.dataset import ends
+from data_prep.dataset import RELATIONS, ends
 from data_prep.errors import InputError
 from data_prep.numbering import Numbered
 from data_prep.tables import Tables
@@ -37,27 +37,44 @@ def check_matching(numbered: dict[str, Numbered], tables: Tables, declared: dict
             continue
         shared = found.count_in(first, second)
         # Nearly every bundle that sells has contents, but many users may lack items, and many items users.
+        apart = shared <= 0.01 * min(sizes)
         if shared < 0.5 * (sizes[0] if second == "bundle_item" else min(sizes)):
             for suspect, other in ((first, second), (second, first)):
-                _check_not_swapped(kind, suspect, other, numbered, tables)
-        if shared <= 0.01 * min(sizes):
+                _check_not_swapped(kind, suspect, other, numbered, tables, apart)
+        if apart:
             raise InputError(
                 f"{tables.origin(first)} and {tables.origin(second)} share {shared} {kind} IDs: one has "
                 f"{found.examples[first][:3]} and the other {found.examples[second][:3]}. "
-                f"Export both with the same IDs, {_OVERRIDE}"
+                f"Export both with the same IDs and in the right columns, {_OVERRIDE}"
             )
 
 
-def _check_not_swapped(kind: str, suspect: str, other: str, numbered: dict[str, Numbered], tables: Tables) -> None:
+def _met(ids: list[str], table: str, kind: str, tables: Tables) -> set[str]:
+    """Those of the IDs that a table has as its `kind`."""
+    wanted, met = pa.array(ids, pa.string()), set()
+    for batch in tables.scan(table, [kind]):
+        met.update(batch[kind].filter(pc.is_in(batch[kind], wanted)).unique().to_pylist())
+    return met
+
+
+def _check_not_swapped(
+    kind: str, suspect: str, other: str, numbered: dict[str, Numbered], tables: Tables, apart: bool
+) -> None:
     """Refuse a table whose opposite column fits `other` far better than its own does."""
     if "_" not in suspect:
         return
     (opposite,) = set(ends(suspect)) - {kind}
-    examples = pa.array(numbered[opposite].examples[suspect], pa.string())
-    met: set[str] = set()
-    for batch in tables.scan(other, [kind]):
-        met.update(batch[kind].filter(pc.is_in(batch[kind], examples)).unique().to_pylist())
-    if len(met) > 0.9 * len(examples):
+    examples, own = numbered[opposite].examples[suspect], numbered[kind].examples[suspect]
+    met = _met(examples, other, kind, tables)
+    if len(met) <= 0.9 * len(examples):
+        return
+    # Small integers meet any others, so the swap must also mend the second column, if a table can tell.
+    witnesses = [t for t in (*RELATIONS, f"{opposite}s") if t != suspect and t in numbered[opposite].examples]
+    if witnesses:
+        is_swapped = any(_met(own, table, opposite, tables) for table in witnesses)
+    else:
+        is_swapped = not (apart and all(one.isdigit() for one in met))
+    if is_swapped:
         raise InputError(
             f"{tables.origin(suspect)} seems to have its columns swapped: its {opposite} IDs, such as "
             f"{sorted(met)[:3]}, are the {kind} IDs of {tables.origin(other)}. Swap them, {_OVERRIDE}"

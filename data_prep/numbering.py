@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from data_prep.dataset import RELATIONS, attribute_file, ends, id_file
+from data_prep.dataset import DISLIKES, RELATIONS, attribute_file, ends, id_file
 from data_prep.errors import InputError
 from data_prep.hashing import ID_KEY_SQL
 from data_prep.options import MAX_NODES
-from data_prep.reading.values import as_amounts
+from data_prep.reading.amounts import as_amounts
+from data_prep.reading.arrays import is_number
 from data_prep.scratch import Shuffle
 from data_prep.sql import database, quoted
 from data_prep.storage import Location
@@ -23,7 +24,8 @@ from data_prep.tables import SCAN_ROWS, Tables
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-NO_MOMENT = np.iinfo(np.int64).min
+NO_TIMESTAMP = np.iinfo(np.int64).min
+EDGE_TABLES = (*RELATIONS, *DISLIKES, "returned_user_bundle", "returned_user_item")
 IDS_PER_ROW_GROUP = 1 << 16
 EXAMPLES_KEPT = 1000
 _ID_SCHEMA = pa.schema({"key": pa.uint64(), "id": pa.string()})
@@ -49,7 +51,7 @@ class Numbered:
 
 def number_ids(kind: str, tables: Tables, declared: int, folder: Location, memory: int) -> Numbered:
     """Write a kind's ID map. IDs are numbered in the order of their keys, so any range is a fair sample."""
-    names = [name for name in (*RELATIONS, f"{kind}s") if kind in name and tables.pieces[name]]
+    names = [name for name in (*EDGE_TABLES, f"{kind}s") if kind in name and tables.pieces[name]]
     found = Numbered(kind, 0, 0, kind in tables.integer_kinds, Counter(), {name: [] for name in names}, {})
 
     def marked() -> Iterator[pa.RecordBatch]:
@@ -109,12 +111,13 @@ def number_edges(
 ) -> None:
     source, target = ends(relation)
     with database(memory) as connection:
-        connection.register("edges", tables.scan(relation))
+        dates = ["timestamp"] * (relation in tables.dated) + ["returned_at"] * relation.startswith("returned")
+        connection.register("edges", tables.scan(relation, [source, target, "split", *dates]))
         for kind in (source, target):
             _register_numbers(connection, folder, kind)
-        moment = f", coalesce(timestamp, {NO_MOMENT})::BIGINT AS timestamp" if relation in tables.dated else ""
+        dated = "".join(f", coalesce({name}, {NO_TIMESTAMP})::BIGINT AS {name}" for name in dates)
         rows = connection.sql(f"""
-            SELECT sources.number AS source, targets.number AS target, split {moment}
+            SELECT sources.number AS source, targets.number AS target, split {dated}
             FROM edges JOIN {source}_numbers sources ON edges."{source}" = sources.id
                        JOIN {target}_numbers targets ON edges."{target}" = targets.id
         """).to_arrow_reader(chunk_rows)
@@ -128,7 +131,9 @@ def _columns(rows: pa.Table | pa.RecordBatch) -> Iterator[tuple[str, pa.Array]]:
     return zip(rows.schema.names, rows.columns, strict=True)
 
 
-def write_attributes(kind: str, tables: Tables, folder: Location, memory: int) -> tuple[list[str], int]:
+def write_attributes(
+    kind: str, tables: Tables, folder: Location, memory: int, decimal_mark: str | None
+) -> tuple[list[str], int]:
     """Write a kind's attributes in the order of its numbers. Returns their names and the rows repeated."""
     pieces, origin = tables.pieces[f"{kind}s"], tables.origin(f"{kind}s")
     types: dict[str, pa.DataType] = {}
@@ -136,14 +141,16 @@ def write_attributes(kind: str, tables: Tables, folder: Location, memory: int) -
         for name, column in _columns(next(piece.batches())):
             # A file whose column is all null has it as text, which says nothing of its type.
             known = types.get(name, column.type)
-            nested = [type_ for type_ in (known, column.type) if pa.types.is_nested(type_)]
-            types[name] = known if known == column.type else nested[0] if nested else pa.string()
+            both_numbers = is_number(known) and is_number(column.type)
+            types[name] = known if known == column.type else pa.float64() if both_numbers else pa.string()
     schema = pa.schema(types)
 
     def conformed(batch: pa.RecordBatch) -> pa.RecordBatch:
         present = {name: column for name, column in _columns(batch) if column.null_count < len(column)}
         try:
-            columns = [present.get(name, pa.nulls(len(batch), type_)).cast(type_) for name, type_ in types.items()]
+            columns = [
+                present.get(name, pa.nulls(len(batch), type_)).cast(type_, safe=False) for name, type_ in types.items()
+            ]
         except pa.ArrowException as error:
             raise InputError(f"{origin} give one column different types ({error}). Export them alike.") from error
         return pa.record_batch(columns, schema=schema)
@@ -155,7 +162,7 @@ def write_attributes(kind: str, tables: Tables, folder: Location, memory: int) -
     amounts = {}
     for name in types.keys() & {"price", "profit"}:
         spelt = pa.chunked_array([batch[name].unique() for batch in batches()]).unique()
-        amounts[name] = spelt, as_amounts(spelt, f"{origin}, column {name}")
+        amounts[name] = spelt, as_amounts(spelt, f"{origin}, column {name}", decimal_mark)
 
     def typed(batch: pa.RecordBatch) -> pa.RecordBatch:
         columns = dict(_columns(batch))

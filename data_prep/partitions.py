@@ -2,6 +2,7 @@
 
 import io
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,12 +11,12 @@ import pyarrow.parquet as pq
 from scipy import sparse
 
 from data_prep import echo
-from data_prep.dataset import EDGES_PER_ROW_GROUP, RELATIONS, Split, edge_file, ends, reverse, share
+from data_prep.dataset import DISLIKES, EDGES_PER_ROW_GROUP, RELATIONS, Split, edge_file, ends, reverse, share
 from data_prep.hashing import scramble
-from data_prep.numbering import NO_MOMENT
-from data_prep.reading.values import DAY
+from data_prep.numbering import NO_TIMESTAMP
+from data_prep.reading.timestamps import DAY
 from data_prep.scratch import Arrays, Shuffle
-from data_prep.sets import sorted_set
+from data_prep.sets import among, pair_keys, sorted_set
 from data_prep.splits import SplitRule
 from data_prep.storage import Location
 
@@ -40,7 +41,8 @@ def _packed(edges: Arrays) -> np.ndarray:
     keys <<= np.uint64(31)
     keys |= edges["target"].astype(np.uint32)
     keys <<= np.uint64(2)
-    keys |= edges["split"].astype(np.uint8)
+    # RETURNED needs a third bit, and is packed as TRAIN.
+    keys |= edges["split"].astype(np.uint8) & np.uint8(3)
     return keys
 
 
@@ -58,17 +60,23 @@ def _first_of_each_pair(keys: np.ndarray) -> np.ndarray:
     return first
 
 
-def distinct(edges: Arrays, with_moments: bool = False) -> Arrays:
-    """Each pair once, sorted, in the earliest split and at the earliest moment that it has."""
+def distinct(edges: Arrays, with_timestamps: bool = False) -> Arrays:
+    """Each pair once, sorted, in the earliest split and at the earliest timestamp that it has."""
     keys = _packed(edges)
-    if not (with_moments and "timestamp" in edges):
+    if not (with_timestamps and "timestamp" in edges):
         keys.sort()
         return _unpacked(keys[_first_of_each_pair(keys)])
     order = np.argsort(keys)
     keys = keys[order]
     starts = np.flatnonzero(_first_of_each_pair(keys))
-    # An undated repeat must not hide a date: shifted by one, NO_MOMENT wraps round to the latest.
+    # An undated repeat must not hide a date: shifted by one, NO_TIMESTAMP wraps round to the latest.
     return _unpacked(keys[starts]) | {"timestamp": np.minimum.reduceat(edges["timestamp"][order] - 1, starts) + 1}
+
+
+def _future_withheld(rows: Arrays, cutoffs: np.ndarray | int | None) -> Arrays:
+    if cutoffs is not None and "timestamp" in rows:
+        rows["split"] = np.maximum(rows["split"], (rows["timestamp"] >= cutoffs) * np.int8(Split.WITHHELD))
+    return rows
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,8 @@ class Partitions:
     counts: dict[str, int]
     parts: int
     from_orders: bool
+    # The tables of edges that have been numbered.
+    tables: tuple[str, ...]
 
     def shuffle(self, relation: str) -> Shuffle:
         return Shuffle(self.scratch / "shuffle" / relation, self.counts[ends(relation)[0]], self.parts)
@@ -92,10 +102,15 @@ class Partitions:
                 pieces.append({name: values[wanted] for name, values in edges.items()})
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
-    def gather_contents(self) -> sparse.csr_array:
-        parts = [distinct(self.shuffle("bundle_item").read(part)) for part in range(self.parts)]
+    def gather_contents(self, cutoff: int) -> tuple[sparse.csr_array, bool]:
+        """Every bundle's items, and whether any was there before `cutoff`."""
+        parts, any_earlier = [], False
+        for part in range(self.parts):
+            rows = self.shuffle("bundle_item").read(part)
+            any_earlier |= "timestamp" in rows and bool((rows["timestamp"] < cutoff).any())
+            parts.append(distinct(rows))
         bundles, items = (np.concatenate([part[name] for part in parts]) for name in ("source", "target"))
-        return echo.as_matrix(bundles, items, (self.counts["bundle"], self.counts["item"]))
+        return echo.as_matrix(bundles, items, (self.counts["bundle"], self.counts["item"])), any_earlier
 
     def keep_contents(self, contents: sparse.csr_array) -> None:
         """Each partition's echo guard needs every bundle's items."""
@@ -107,69 +122,100 @@ class Partitions:
         with (self.scratch / "contents").open() as stream:
             return sparse.load_npz(stream)
 
-    def write_forward(self, part: int, rule: SplitRule, guard_echo: bool) -> Tally:
+    def write_forward(self, part: int, rule: SplitRule, guard: echo.Guard | None, contents_cutoff: int | None) -> Tally:
         tally = Tally()
         users = share(self.counts["user"], part, self.parts)
         rows = self.shuffle("user_bundle").read(part)
-        pairs = distinct(rows, with_moments=True)
+        pairs = distinct(rows, with_timestamps=True)
         pairs["split"] = rule.assign(pairs)
         purchases = len(rows["source"])
         if self.from_orders:
-            # A bundle's lines at one moment are one purchase.
+            # A bundle's lines at one timestamp are one purchase.
             purchases = len(sorted_set(_packed(rows) ^ scramble(rows.get("timestamp", np.zeros(1, np.int64)))))
             tally.sums["further lines"] += len(rows["source"]) - purchases
-        self._write_both_ways("user_bundle", part, pairs, purchases, tally)
+        tally.sums["user_bundle repeats"] += purchases - len(pairs["source"])
+        tally.sums["undated pairs"] += int(np.count_nonzero(pairs.get("timestamp", 0) == NO_TIMESTAMP))
+        user_cutoffs = rule.cutoffs(pairs, users)
+
+        def cutoffs(edges: Arrays) -> np.ndarray | None:
+            return None if user_cutoffs is None else user_cutoffs[edges["source"] - users.start]
+
+        pairs = self._with_returned("user_bundle", part, pairs, cutoffs)
+        self._write_both_ways("user_bundle", part, pairs, tally)
 
         rows = self.shuffle("user_item").read(part)
-        items = self._user_items(rows, pairs, users, rule, guard_echo, tally)
-        self._write_both_ways("user_item", part, items, len(rows["source"]), tally)
+        is_cut = "timestamp" in rows and user_cutoffs is not None
+        items = distinct(_future_withheld(rows, cutoffs(rows) if is_cut else None), is_cut and guard is not None)
+        tally.sums["user_item repeats"] += len(rows["source"]) - len(items["source"])
+        tally.sums["withheld as future"] += int(np.count_nonzero(items["split"]))
+        if guard:
+            explained, is_echo = guard.given_away(pairs, items, users, self._contents())
+            if is_cut:
+                # A dated row is an echo of a purchase after the cut only if it was logged just ahead of it.
+                timestamps = items.pop("timestamp")
+                is_late = explained & (timestamps + DAY >= cutoffs(items))
+                is_echo = np.where(timestamps == NO_TIMESTAMP, is_echo, is_late)
+            is_echo &= items["split"] == Split.TRAIN
+            items["split"][is_echo] = Split.WITHHELD
+            tally.sums["withheld as echo"] += int(is_echo.sum())
+        self._write_both_ways("user_item", part, self._with_returned("user_item", part, items, cutoffs), tally)
 
         rows = self.shuffle("bundle_item").read(part)
-        self._write_both_ways("bundle_item", part, distinct(rows), len(rows["source"]), tally)
+        contents = distinct(_future_withheld(rows, contents_cutoff))
+        tally.sums["bundle_item repeats"] += len(rows["source"]) - len(contents["source"])
+        self._write_both_ways("bundle_item", part, contents, tally)
+
+        for relation in set(DISLIKES) & set(self.tables):
+            rows = self.shuffle(relation).read(part)
+            rows["split"] = np.zeros_like(rows["split"])
+            self._count_and_write(relation, part, distinct(_future_withheld(rows, cutoffs(rows))), tally)
         return tally
 
-    def _user_items(
-        self, rows: Arrays, pairs: Arrays, users: range, rule: SplitRule, guard_echo: bool, tally: Tally
+    def _with_returned(
+        self, relation: str, part: int, edges: Arrays, cutoffs: Callable[[Arrays], np.ndarray | None]
     ) -> Arrays:
-        cutoffs = rule.item_cutoffs(pairs, users) if "timestamp" in rows else None
-        if cutoffs is not None:
-            future = rows["timestamp"] >= cutoffs[rows["source"] - users.start]
-            rows["split"] = future * np.int8(Split.WITHHELD)
-        items = distinct(rows, with_moments=guard_echo and cutoffs is not None)
-        tally.sums["withheld as future"] += int(np.count_nonzero(items["split"]))
-        if guard_echo:
-            marks = echo.given_away(pairs, items, users, self._contents()) & (items["split"] == Split.TRAIN)
-            if cutoffs is not None:
-                # A row dated well before the cut is no echo of a purchase made after it.
-                moments = items.pop("timestamp")
-                marks &= (moments == NO_MOMENT) | (moments >= cutoffs[items["source"] - users.start] - DAY)
-            items["split"][marks] = Split.WITHHELD
-            tally.sums["withheld as echo"] += int(marks.sum())
-        return items
+        """Add what was still owned at the cut. If it was bought again later, it is simply a training edge."""
+        if f"returned_{relation}" not in self.tables:
+            return edges
+        rows = self.shuffle(f"returned_{relation}").read(part)
+        if (cuts := cutoffs(rows)) is None:
+            return edges
+        owned = (rows["timestamp"] < cuts) & (rows["returned_at"] >= cuts)
+        both = distinct(
+            {name: np.concatenate([edges[name], rows[name][owned]]) for name in edges}, with_timestamps=True
+        )
+        both["split"][~among(pair_keys(both), pair_keys(edges))] = Split.RETURNED
+        return both
 
-    def _write_both_ways(self, relation: str, part: int, edges: Arrays, rows: int, tally: Tally) -> None:
-        tally.sums[f"{relation} repeats"] += rows - len(edges["source"])
+    def _count_and_write(self, relation: str, part: int, edges: Arrays, tally: Tally) -> None:
         for split, count in zip(Split, np.bincount(edges["split"], minlength=len(Split)), strict=True):
             tally.sums[f"{relation} {split.name.lower()}"] += int(count)
         marks = _packed(edges)
         if "timestamp" in edges:
             marks ^= scramble(edges["timestamp"])
-        tally.sums["digest"] += int(scramble(marks, RELATIONS.index(relation)).sum())
+        marks[edges["split"] == Split.RETURNED] ^= np.uint64(1 << 63)
+        tally.sums["digest"] += int(scramble(marks, (*RELATIONS, *DISLIKES).index(relation)).sum())
         self._write(relation, part, edges, tally)
+
+    def _write_both_ways(self, relation: str, part: int, edges: Arrays, tally: Tally) -> None:
+        self._count_and_write(relation, part, edges, tally)
         flipped = {"source": edges["target"], "target": edges["source"], "split": edges["split"]}
         self.shuffle(reverse(relation)).write(flipped)
 
     def write_reverse(self, part: int) -> Tally:
         tally = Tally()
         for relation in map(reverse, RELATIONS):
-            self._write(relation, part, distinct(self.shuffle(relation).read(part)), tally)
+            edges = distinct(rows := self.shuffle(relation).read(part))
+            if (returned := rows["split"] == Split.RETURNED).any():
+                edges["split"][among(pair_keys(edges), np.sort(pair_keys(rows)[returned]))] = Split.RETURNED
+            self._write(relation, part, edges, tally)
         return tally
 
     def _write(self, relation: str, part: int, edges: Arrays, tally: Tally) -> None:
         columns = {name: pa.array(edges[name]) for name in ("source", "target", "split")}
         if "timestamp" in edges:
-            moments = edges["timestamp"]
-            columns["timestamp"] = pa.array(moments, pa.timestamp("us", "UTC"), mask=moments == NO_MOMENT)
+            timestamps = edges["timestamp"]
+            columns["timestamp"] = pa.array(timestamps, pa.timestamp("us", "UTC"), mask=timestamps == NO_TIMESTAMP)
         with edge_file(self.folder, relation, part).create() as stream:
             pq.write_table(
                 pa.table(columns),
@@ -185,4 +231,6 @@ class Partitions:
             degrees = np.diff(starts, append=len(sources))
             tally.hubs[relation] = int(degrees.max()), -int(sources[starts[degrees.argmax()]])
             tally.sums[f"{relation} sources"] += len(starts)
-            tally.sums[f"{relation} cold"] += int(np.count_nonzero(np.minimum.reduceat(edges["split"], starts)))
+            tally.sums[f"{relation} cold"] += int(
+                np.count_nonzero(np.minimum.reduceat(edges["split"] % Split.RETURNED, starts))
+            )

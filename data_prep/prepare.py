@@ -1,29 +1,42 @@
 """`prepare`: the stages in order, and a dataset that appears whole or not at all."""
 
 import hashlib
-import re
-import uuid
-from collections.abc import Callable, Container, Sequence
-from contextlib import suppress
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from data_prep import echo
-from data_prep.dataset import FORMAT, FORMAT_VERSION, KINDS, MANIFEST, RELATIONS, Dataset, Split, attribute_file
+from data_prep.checksums import file_checksum, write_checked
+from data_prep.cutting import Cutter
+from data_prep.dataset import (
+    DISLIKES,
+    FORMAT,
+    FORMAT_VERSION,
+    KINDS,
+    MANIFEST,
+    RELATIONS,
+    Dataset,
+    Split,
+    attribute_file,
+)
 from data_prep.errors import InputError
+from data_prep.generations import check_replaceable, new_generation, pinned, prune
+from data_prep.lock import locked
 from data_prep.matching import check_matching
-from data_prep.numbering import number_edges, number_ids, write_attributes
+from data_prep.numbering import EDGE_TABLES, number_edges, number_ids, write_attributes
 from data_prep.options import PrepareOptions
 from data_prep.partitions import Partitions, Tally, distinct
 from data_prep.progress import tracked
-from data_prep.reading.columns import GIVEN_SPLITS
+from data_prep.reading.columns import GIVEN_SPLITS, NODE_TABLES
 from data_prep.sources import Source, find_source
 from data_prep.splits import NEVER, SplitRule, choose_rule, date_text
-from data_prep.staging import stage_file
+from data_prep.staging import Staged, stage_part
 from data_prep.storage import Location, PathLike
-from data_prep.summary import graph_facts
-from data_prep.tables import Cutter, gather
+from data_prep.summary import event_facts, graph_facts, notes
+from data_prep.tables import gather
 from data_prep.tasks import Map, core_count, in_threads
 
 T = TypeVar("T")
@@ -31,46 +44,48 @@ T = TypeVar("T")
 # The split and the echo are judged on the rows of this many users, fewer if their rows would be too many.
 SAMPLE_USERS = 100_000
 SAMPLE_ROWS = 2_000_000
-FEWEST_BUYERS = 1.1
 BYTES_PER_PARTITION_ROW = 150
 MOST_ROWS_PER_PARTITION = 4_000_000
-_OWN_NAMES = re.compile(r"data-[0-9a-f]{12}|\.manifest\.json\..*\.tmp")
 
 
 def prepare(
-    source: PathLike, dataset: PathLike, options: PrepareOptions | None = None, run_tasks: Map = in_threads
+    source: Any, dataset: PathLike, options: PrepareOptions | None = None, run_tasks: Map = in_threads
 ) -> Dataset:
-    """Turn the tables in `source` into a dataset. An earlier dataset there stays until this one is whole."""
-    options = options or PrepareOptions()
-    target = Location.of(dataset)
-    tables = find_source(Location.of(source), options)
-    existed = target.exists()
-    _check_replaceable(target)
-    folder = target / f"data-{uuid.uuid4().hex[:12]}"
-    try:
-        manifest = _Preparation(tables, folder, options, run_tasks).run()
-        (folder / "scratch").remove()
-        for file in folder.files():
-            file.sync()
-        (target / MANIFEST).write_json(manifest)
-    except BaseException:
-        with suppress(OSError):
-            (folder if existed else target).remove()
-        raise
-    for entry in target.children():
-        if _OWN_NAMES.fullmatch(entry.name) and entry.name != folder.name:
-            entry.remove()
+    """Turn the tables in `source` into a dataset. An earlier dataset there stays until this one is whole.
+
+    `source` is a path, a frame of order lines, or a mapping from tables' names to paths and frames.
+    """
+    options, target = options or PrepareOptions(), Location.of(dataset)
+    tables = find_source(source, options)
+    check_replaceable(target)
+    with ExitStack() as stack:
+        if target.is_local and not target.exists():
+            stack.callback(_remove_if_empty, target)
+        stack.enter_context(locked(target))
+        with pinned(folder := new_generation(target)):
+            try:
+                manifest = _Preparation(tables, folder, options, run_tasks).run()
+            except BaseException:
+                with suppress(OSError):
+                    folder.remove()
+                raise
+            write_checked(target / MANIFEST, manifest)
+        prune(target)
     return Dataset(target, manifest)
 
 
-def _check_replaceable(target: Location) -> None:
-    if target.is_file() or any(not _OWN_NAMES.fullmatch(entry.name) for entry in target.children()):
-        try:
-            Dataset.open(target)
-        except InputError as error:
-            raise InputError(
-                f"{target} exists and is not a dataset that this release can replace. Choose a new folder."
-            ) from error
+def _remove_if_empty(folder: Location) -> None:
+    with suppress(OSError):
+        os.rmdir(folder.path)
+
+
+class _Plan(NamedTuple):
+    """What a sample of the users decides for every partition."""
+
+    rule: SplitRule
+    echo: echo.Echo
+    guard: echo.Guard | None
+    contents_cutoff: int | None
 
 
 class _Preparation:
@@ -86,11 +101,19 @@ class _Preparation:
         """Run a stage. One that is not `light` uses all the cores and memory in each task."""
         return list(tracked(self.run_tasks(tasks, self.threads if light else 1), label, len(tasks)))
 
+    def _stage(self) -> list[Staged]:
+        """Attribute tables come first, since they say which null words are real IDs."""
+        staged: list[Staged] = []
+        for label, are_attributes in (("Reading attributes", True), ("Reading files", False)):
+            listed = {kind: {w for s in staged if s.table == f"{kind}s" for w in s.listed_null_words} for kind in KINDS}
+            tables = (parts for table, parts in self.source.files.items() if (table in NODE_TABLES) == are_attributes)
+            if tasks := [partial(stage_part, part, self.scratch, listed) for parts in tables for part in parts]:
+                staged += self._each(label, tasks, light=True)
+        return staged
+
     def run(self) -> dict[str, Any]:
-        source, options, folder = self.source, self.options, self.folder
-        files = [file for table in source.files.values() for file in table]
-        staged = self._each("Reading files", [partial(stage_file, f, self.scratch) for f in files], light=True)
-        (tables,) = self._each("Cutting", [Cutter(gather(staged, options), options, self.scratch).run])
+        source, options, folder, staged = self.source, self.options, self.folder, self._stage()
+        (tables,) = self._each("Cutting", [Cutter(gather(staged, options, self.scratch), options).run])
 
         declared = {} if options.sample_users or options.k_core > 1 else source.declared_counts
         tasks = [partial(number_ids, kind, tables, declared.get(kind, 0), folder, self.memory) for kind in KINDS]
@@ -98,14 +121,15 @@ class _Preparation:
         counts = {kind: found.count for kind, found in numbered.items()}
         if not numbered["user"].rows.get("user_bundle"):
             raise InputError(
-                f"{files[0].location.parent} leaves no user-bundle pair. Loosen the filters, or name the "
-                "bundle column with --column bundle_id=NAME."
+                f"{source.name} leaves no user-bundle pair. Loosen the filters, name the bundle column with "
+                "--column bundle_id=NAME, or say what is a purchase with --event WORD=purchase."
             )
         if not options.allow_unmatched:
             check_matching(numbered, tables, declared, "orders" in source.files)
         described = [kind for kind in KINDS if numbered[kind].rows.get(f"{kind}s")]
         written = self._each(
-            "Attributes", [partial(write_attributes, k, tables, folder, self.memory) for k in described]
+            "Attributes",
+            [partial(write_attributes, k, tables, folder, self.memory, options.decimal_mark) for k in described],
         )
         for kind, (_, kept) in zip(described, written, strict=True):
             tables.dropped[f"{kind}s"]["repeat"] += numbered[kind].rows[f"{kind}s"] - kept
@@ -113,23 +137,26 @@ class _Preparation:
         rows = numbered["user"].rows | numbered["item"].rows
         largest = max(rows.get(relation, 0) for relation in RELATIONS)
         parts = options.partitions or -(-largest // self.partition_rows)
-        partitions = Partitions(folder, self.scratch, counts, parts, "orders" in source.files)
+        present = tuple(table for table in EDGE_TABLES if table in RELATIONS or tables.pieces[table])
+        partitions = Partitions(folder, self.scratch, counts, parts, "orders" in source.files, present)
         self._each(
             "Numbering edges",
             [
                 partial(number_edges, r, tables, folder, partitions.shuffle(r), self.memory, self.partition_rows)
-                for r in RELATIONS
+                for r in present
             ],
         )
         sampled_users = max(1, min(SAMPLE_USERS, counts["user"] * SAMPLE_ROWS // largest))
-        ((rule, heard),) = self._each(
-            "Choosing the split", [partial(_judge, partitions, sampled_users, source, options)]
+        given = source.has_given_split, GIVEN_SPLITS[1] not in source.files
+        (plan,) = self._each(
+            "Choosing the split", [partial(_plan, partitions, sampled_users, given, options, tables.is_counter)]
         )
-        tally = self._write_graphs(partitions, rule, heard.found and not options.keep_echo)
+        rule, tally = plan.rule, self._write_graphs(partitions, plan)
 
         edges = {
             relation: {name: n for s in Split if (n := tally.sums[f"{relation} {(name := s.name.lower())}"])}
-            for relation in RELATIONS
+            for relation in present
+            if relation in (*RELATIONS, *DISLIKES)
         }
         for part in ("train", "validation"):
             if part not in edges["user_bundle"]:
@@ -153,63 +180,56 @@ class _Preparation:
             "integer_ids": [kind for kind, found in numbered.items() if found.fits_int64],
             "edges": edges,
             "attributes": {kind: names for kind, (names, _) in zip(described, written, strict=True)},
-            "split": _described(rule),
+            "split": _described(rule, tables.is_counter),
             "summary": graph_facts(tally, counts, edges, folder)
             | {
-                "echo": asdict(heard) | {"found": heard.found, "kept": options.keep_echo},
+                "echo": asdict(plan.echo) | {"found": plan.echo.found, "kept": options.keep_echo},
                 "withheld": {why: n for why in ("withheld as future", "withheld as echo") if (n := tally.sums[why])},
                 "rows_read": dict(tables.rows_read),
                 "dropped": {table: dict(+reasons) for table, reasons in tables.dropped.items() if +reasons},
-                "notes": self._notes(
-                    rule, tables.dated, edges, tally, sorted(set().union(*(s.unread_dates for s in staged)))
-                ),
+                "events": event_facts(staged),
+                "notes": notes(source, staged, tables, rule, edges, tally),
             },
+            "checksums": self._finish_files(),
         }
 
-    def _write_graphs(self, partitions: Partitions, rule: SplitRule, guard_echo: bool) -> Tally:
+    def _write_graphs(self, partitions: Partitions, plan: _Plan) -> Tally:
         parts, tally = range(partitions.parts), Tally()
-        forward = [partial(partitions.write_forward, part, rule, guard_echo) for part in parts]
+        forward = [
+            partial(partitions.write_forward, part, plan.rule, plan.guard, plan.contents_cutoff) for part in parts
+        ]
         backward = [partial(partitions.write_reverse, part) for part in parts]
         for label, tasks in (("Splitting", forward), ("Reversing", backward)):
             for counted in self._each(label, tasks, light=True):
                 tally.merge(counted)
         return tally
 
-    def _notes(
-        self,
-        rule: SplitRule,
-        dated: Container[str],
-        edges: dict[str, dict[str, int]],
-        tally: Tally,
-        unread_dates: list[str],
-    ) -> list[str]:
-        notes = []
-        if unread_dates:
-            notes.append(
-                f"{', '.join(unread_dates[:5])} was not read. If it dates the rows, pass --column timestamp=NAME"
-            )
-        if rule.method == "random" and (unread_dates or "user_bundle" in dated):
-            notes.append("a random split trains on the future, so its metrics overstate what serving will achieve")
-        if sum(edges["user_bundle"].values()) < FEWEST_BUYERS * tally.sums["bundle_user sources"]:
-            notes.append(
-                "most bundles have one user. If bundle_id numbers orders, name the column of kits or sets instead"
-            )
-        if edges["user_item"] and "user_item" not in dated and rule.method in ("time", "last"):
-            notes.append("user_item has no timestamps, so it could not be cut in time")
-        if self.source.ignored:
-            notes.append(f"not read, since no table has their names: {', '.join(self.source.ignored[:10])}")
-        return notes
+    def _finish_files(self) -> dict[str, int]:
+        """Put every file on the disk, and return their checksums."""
+        self.scratch.remove()
+        files = self.folder.files()
+        checksums = self._each("Checksums", [partial(_finished, file) for file in files], light=True)
+        return {file.path.removeprefix(f"{self.folder.path}/"): crc for file, crc in zip(files, checksums, strict=True)}
 
 
-def _judge(partitions: Partitions, users: int, source: Source, options: PrepareOptions) -> tuple[SplitRule, echo.Echo]:
-    pairs = distinct(partitions.sample("user_bundle", users), with_moments=True)
-    rule = choose_rule(pairs, source.has_given_split, GIVEN_SPLITS[1] not in source.files, options)
+def _finished(file: Location) -> int:
+    file.sync()
+    return file_checksum(file)
+
+
+def _plan(
+    partitions: Partitions, users: int, given: tuple[bool, bool], options: PrepareOptions, is_counter: bool
+) -> _Plan:
+    """`given` says whether the source has a split, and whether that lacks validation."""
+    pairs = distinct(partitions.sample("user_bundle", users), with_timestamps=True)
+    rule = choose_rule(pairs, *given, options, is_counter)
     pairs["split"] = rule.assign(pairs)
-    contents = partitions.gather_contents()
-    heard = echo.measure(pairs, distinct(partitions.sample("user_item", users)), contents)
-    if heard.found:
+    contents, any_earlier = partitions.gather_contents(rule.validation_from)
+    measured, guard = echo.measure(pairs, distinct(partitions.sample("user_item", users)), contents)
+    if guard := None if options.keep_echo else guard:
         partitions.keep_contents(contents)
-    return rule, heard
+    # If all contents are dated after the cut, that is the date of their export.
+    return _Plan(rule, measured, guard, rule.validation_from if rule.method == "time" and any_earlier else None)
 
 
 def _digest(files: list[Location]) -> str:
@@ -221,7 +241,7 @@ def _digest(files: list[Location]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _described(rule: SplitRule) -> dict[str, str]:
+def _described(rule: SplitRule, is_counter: bool) -> dict[str, str]:
     starts = {"validation_from": rule.validation_from, "test_from": rule.test_from}
-    dates = {name: date_text(moment) for name, moment in starts.items() if moment != NEVER}
+    dates = {name: date_text(start, is_counter) for name, start in starts.items() if start != NEVER}
     return {"method": rule.method, "reason": rule.reason} | dates

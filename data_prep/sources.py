@@ -1,14 +1,20 @@
-"""Finding a SOURCE's tables and their files."""
+"""Finding a SOURCE's tables, and their files or frames."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import unquote
+
+import pyarrow as pa
 
 from data_prep.dataset import KINDS
 from data_prep.errors import InputError, suggestion
 from data_prep.options import MAX_NODES, PrepareOptions
+from data_prep.reading.arrays import as_table, is_frame
 from data_prep.reading.columns import GIVEN_SPLITS, TABLES, Columns, squeeze
 from data_prep.reading.files import SourceFile, format_of
+from data_prep.reading.parts import Part, SourceFrame
 from data_prep.storage import Location
 
 _OTHER_NAMES = {
@@ -26,7 +32,8 @@ _TABLE_BY_NAME = {squeeze(name): _OTHER_NAMES.get(name, name) for name in (*TABL
 
 @dataclass
 class Source:
-    files: dict[str, list[SourceFile]] = field(default_factory=dict)
+    name: str
+    files: dict[str, list[Part]] = field(default_factory=dict)
     # The benchmark layout declares its IDs as 0 to a count.
     declared_counts: dict[str, int] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
@@ -36,20 +43,36 @@ class Source:
         return GIVEN_SPLITS[0] in self.files
 
 
-def find_source(location: Location, options: PrepareOptions) -> Source:
-    if not location.exists():
+def find_source(given: Any, options: PrepareOptions) -> Source:
+    """`given` is a place, a frame of order lines, or a mapping from tables to places and frames."""
+    for table in options.encodings.keys() - {"", *TABLES}:
+        raise InputError(f"--encoding {table}=... names no table. {suggestion(table, TABLES)}")
+    tables = given if isinstance(given, Mapping) else {"orders": given} if is_frame(given) else {}
+    location = None if is_frame(given) else Location.of(given)
+    if location and not location.exists():
         raise InputError(f"{location} does not exist. Give the folder that holds your tables.")
-    source = Source()
-    named = {}
-    for table, path in options.table.items():
+    source, places = Source(str(location or "SOURCE")), {}
+    for table, place in {**tables, **options.table}.items():
         if squeeze(table) not in _TABLE_BY_NAME:
             raise InputError(f"--table {table} is unknown. {suggestion(table, TABLES)}")
-        inside = "://" not in path and (location / path).exists()
-        named[_TABLE_BY_NAME[squeeze(table)]] = location / path if inside else Location.of(path)
+        if location and isinstance(place, str) and "://" not in place and (location / place).exists():
+            place = location / place
+        places[_TABLE_BY_NAME[squeeze(table)]] = as_table(place) if is_frame(place) else Location.of(place)
+    if location:
+        places = _find_places(location, places, source)
+    if places.keys() & {"user_bundle", "orders"} and options.split_method not in ("auto", "given"):
+        # Another split was asked for, and there is an unsplit table to make it from.
+        places = {table: place for table, place in places.items() if table not in GIVEN_SPLITS}
+    _check_tables(set(places), source.name)
+    source.files = {table: _parts(place, table, options) for table, place in places.items()}
+    return source
 
+
+def _find_places(location: Location, named: dict[str, Any], source: Source) -> dict[str, Any]:
+    taken = [place for place in named.values() if isinstance(place, Location)]
     places = dict(named)
     for entry in [location] if location.is_file() else location.children():
-        if entry.name.startswith((".", "_", "~$")) or entry in named.values():
+        if entry.name.startswith((".", "_", "~$")) or entry in taken:
             continue
         name = _TABLE_BY_NAME.get(squeeze(entry.name.split(".")[0]))
         readable = format_of(entry.name) or "." not in entry.name
@@ -74,30 +97,28 @@ def find_source(location: Location, options: PrepareOptions) -> Source:
             source.ignored.remove(lone[0])
         elif not places and all(re.search(r"=|\d", name) for name in lone):
             places["orders"], source.ignored = location, []
-    if location in places.values():
+    if location in taken:
         source.ignored = []
-    _check_tables(set(places), location)
-    source.files = {table: _files(place, table, options) for table, place in places.items()}
-    return source
+    return places
 
 
-def _check_tables(tables: set[str], location: Location) -> None:
+def _check_tables(tables: set[str], location: str) -> None:
     given = tables & set(GIVEN_SPLITS)
     if given and GIVEN_SPLITS[0] not in given:
         raise InputError(f"{location} has {min(given)} but no user_bundle_train. Add it.")
-    if given and (both := tables & {"user_bundle", "orders"}):
-        raise InputError(f"{location} has both {min(both)} and user_bundle_train. Keep one of them.")
     if not given and not tables & {"user_bundle", "orders"}:
         raise InputError(f"{location} has no user_bundle or orders table. Name its file with --table user_bundle=PATH.")
     if not tables & {"bundle_item", "orders"}:
         raise InputError(f"{location} has no bundle_item table. Name its file with --table bundle_item=PATH.")
 
 
-def _files(place: Location, table: str, options: PrepareOptions) -> list[SourceFile]:
+def _parts(place: Location | pa.Table, table: str, options: PrepareOptions) -> list[Part]:
     columns = Columns.of(table, options.column)
+    if not isinstance(place, Location):
+        return [SourceFrame(place, f"the {table} frame", columns, options)]
     if place.is_file():
         return [SourceFile(place, columns, options)]
-    files = []
+    files: list[Part] = []
     for file in place.files():
         steps = file.path[len(place.path) + 1 :].split("/")
         if steps[0] in ("_delta_log", ".hoodie") or file.name.endswith(".metadata.json"):
@@ -106,7 +127,7 @@ def _files(place: Location, table: str, options: PrepareOptions) -> list[SourceF
             continue
         partitions = (map(unquote, step.split("=", 1)) for step in steps[:-1] if "=" in step)
         constants = {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in partitions}
-        files.append(SourceFile(file, columns, options, constants))
+        files.append(SourceFile(file, columns, options, constants, may_be_empty=True))
     if not files:
         raise InputError(f"{place} is missing or holds no files. Export {table} again.")
     return files

@@ -8,16 +8,19 @@ import numpy as np
 from data_prep.dataset import Split
 from data_prep.errors import InputError
 from data_prep.hashing import scramble, uniform
-from data_prep.numbering import NO_MOMENT
+from data_prep.numbering import NO_TIMESTAMP
 from data_prep.options import ENOUGH_USERS, PrepareOptions
-from data_prep.reading.values import parse_moment
+from data_prep.reading.timestamps import MICROSECONDS, parse_timestamp
 from data_prep.scratch import Arrays
+from data_prep.sets import pair_keys
 
 NEVER = np.iinfo(np.int64).max
 
 
-def date_text(moment: int) -> str:
-    return f"{datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=moment):%Y-%m-%d %H:%M:%S}"
+def date_text(timestamp: int, is_counter: bool) -> str:
+    if is_counter:
+        return f"{timestamp / MICROSECONDS:.15g}"
+    return f"{datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=timestamp):%Y-%m-%d %H:%M:%S}"
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class SplitRule:
     options: PrepareOptions
     validation_from: int = NEVER
     test_from: int = NEVER
+    # The share of the pairs at `test_from` itself that validate, where no others would.
+    tied_validation: float = 0.0
     # Whether a random split leaves every user a training pair.
     keeps_history: bool = True
     # A given split that has no validation part lends it from training.
@@ -36,8 +41,12 @@ class SplitRule:
         """The split of each of some users' distinct pairs, which are sorted by user."""
         options = self.options
         if self.method == "time":
-            moments = pairs["timestamp"]
-            return (moments >= self.validation_from).astype(np.int8) + (moments >= self.test_from)
+            timestamps = pairs["timestamp"]
+            tested = timestamps >= self.test_from
+            if self.tied_validation:
+                draws = uniform(pair_keys(pairs), options.seed)
+                tested &= (timestamps > self.test_from) | (draws >= self.tied_validation)
+            return (timestamps >= self.validation_from).astype(np.int8) + tested
         if self.method == "given" and not self.lends_validation:
             return pairs["split"]
         if self.method == "given":
@@ -61,23 +70,23 @@ class SplitRule:
         test = (held * test_share / held_share + uniform(pairs["source"], 2 * self.options.seed + 1)).astype(np.int64)
         return _from_the_end(later, held - test, test)
 
-    def item_cutoffs(self, pairs: Arrays, users: range) -> np.ndarray | None:
-        """For each user, the moment from which item rows are the future."""
+    def cutoffs(self, pairs: Arrays, users: range) -> np.ndarray | None:
+        """For each user, the timestamp from which rows are the future."""
         if self.method == "time":
             return np.full(len(users), self.validation_from)
         if self.method != "last":
             return None
         cutoffs, held = np.full(len(users), NEVER), pairs["split"] != Split.TRAIN
-        held &= pairs["timestamp"] != NO_MOMENT
+        held &= pairs["timestamp"] != NO_TIMESTAMP
         np.minimum.at(cutoffs, pairs["source"][held] - users.start, pairs["timestamp"][held])
         return cutoffs
 
 
-def _places(pairs: Arrays, seed: int, moments: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+def _places(pairs: Arrays, seed: int, timestamps: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
     """How many of the user's pairs come after each, and how many the user has. Ties fall at random."""
     users = pairs["source"].astype(np.int64)
     chance = (scramble(users << 32 | pairs["target"], seed) >> np.uint64(32)).astype(np.int64)
-    order = np.lexsort((users << 32 | chance,) if moments is None else (chance, moments, users))
+    order = np.lexsort((users << 32 | chance,) if timestamps is None else (chance, timestamps, users))
     starts = np.flatnonzero(np.diff(users, prepend=-1))
     sizes = np.diff(starts, append=len(users))
     later = np.empty(len(users), np.int64)
@@ -89,26 +98,28 @@ def _from_the_end(later: np.ndarray, validation: np.ndarray, test: np.ndarray) -
     return (later < test + validation).astype(np.int8) + (later < test)
 
 
-def choose_rule(sample: Arrays, given: bool, lacks_validation: bool, options: PrepareOptions) -> SplitRule:
+def choose_rule(
+    sample: Arrays, given: bool, lacks_validation: bool, options: PrepareOptions, is_counter: bool
+) -> SplitRule:
     """Settle the split on the distinct pairs of a fixed sample of users."""
-    method = "time" if options.validation_from or options.test_from else options.split
+    method = options.split_method
     if method == "given" and not given:
         raise InputError("--split given needs user_bundle_train and user_bundle_valid. Add them.")
     if given and method in ("auto", "given"):
         reason = "the source has one" + (", and validation is drawn from training" if lacks_validation else "")
         return SplitRule("given", reason, options, lends_validation=lacks_validation)
 
-    moments = sample.get("timestamp", np.empty(0, np.int64))
-    moments = np.sort(moments[moments != NO_MOMENT])
+    timestamps = sample.get("timestamp", np.empty(0, np.int64))
+    timestamps = np.sort(timestamps[timestamps != NO_TIMESTAMP])
     reason = "it was asked for"
-    if not len(moments):
+    if not len(timestamps):
         if method in ("time", "last"):
             raise InputError(f"--split {method} needs timestamps. Name them with --column timestamp=NAME.")
         reason = reason if method == "random" else "there are no timestamps"
     elif method == "last":
         return SplitRule("last", reason, options)
     elif method != "random":
-        starts = _time_cutoffs(moments, options)
+        starts = _time_cutoffs(timestamps, options, is_counter)
         split = SplitRule("time", reason, options, *starts).assign(sample)
         users = len(np.intersect1d(*(sample["source"][split == s] for s in (Split.TRAIN, Split.VALIDATION))))
         leaves = f"leaves {users:,} validation users with a history"
@@ -122,26 +133,35 @@ def choose_rule(sample: Arrays, given: bool, lacks_validation: bool, options: Pr
     return SplitRule("random", f"{reason}; users have too few pairs to keep one each", options, keeps_history=False)
 
 
-def _time_cutoffs(moments: np.ndarray, options: PrepareOptions) -> tuple[int, int]:
-    def moment_at(share: float) -> int:
-        position = round(share * len(moments))
-        return int(moments[position]) if position < len(moments) else NEVER
+def _time_cutoffs(timestamps: np.ndarray, options: PrepareOptions, is_counter: bool) -> tuple[int, int, float]:
+    def timestamp_at(share: float) -> int:
+        position = round(share * len(timestamps))
+        return int(timestamps[position]) if position < len(timestamps) else NEVER
 
-    def share_before(moment: int) -> float:
-        return float(np.searchsorted(moments, moment)) / len(moments)
+    def share_before(timestamp: int) -> float:
+        return float(np.searchsorted(timestamps, timestamp)) / len(timestamps)
 
-    validation_from = parse_moment(options.validation_from, "--validation-from") if options.validation_from else None
-    if validation_from is not None and not moments[0] < validation_from <= moments[-1]:
-        span = " to ".join(date_text(int(moment)) for moment in moments[[0, -1]])
+    validation_from = (
+        parse_timestamp(options.validation_from, "--validation-from", is_counter) if options.validation_from else None
+    )
+    if validation_from is not None and not timestamps[0] < validation_from <= timestamps[-1]:
+        span = " to ".join(date_text(int(timestamp), is_counter) for timestamp in timestamps[[0, -1]])
         raise InputError(f"The user-bundle pairs run from about {span}. Put --validation-from between those.")
     # What follows the start of validation is divided in the ratio of the two shares.
     held_share = options.validation_share + options.test_share
     held = held_share if validation_from is None else 1 - share_before(validation_from)
-    test_from = moment_at(1 - held * options.test_share / held_share)
+    test_from = timestamp_at(1 - held * options.test_share / held_share)
     if options.test_from:
-        test_from = parse_moment(options.test_from, "--test-from")
+        test_from = parse_timestamp(options.test_from, "--test-from", is_counter)
+        if validation_from is not None and validation_from >= test_from:
+            raise InputError(
+                f"The test starts at {date_text(test_from, is_counter)}. Put --validation-from before that."
+            )
     if validation_from is None:
-        return moment_at(max(share_before(test_from) - options.validation_share, 0)), test_from
-    if validation_from >= test_from:
-        raise InputError(f"The test starts at {date_text(test_from)}. Put --validation-from before that.")
-    return validation_from, test_from
+        validation_from = timestamp_at(max(share_before(test_from) - options.validation_share, 0))
+    tied = 0.0
+    if not options.test_from and test_from != NEVER and share_before(validation_from) == share_before(test_from):
+        # Dates without a time of day put all of validation at the test's first timestamp, so chance divides its pairs.
+        held = 1 - share_before(validation_from)
+        tied = held * options.validation_share / held_share / (share_before(test_from + 1) - share_before(test_from))
+    return validation_from, test_from, tied

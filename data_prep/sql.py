@@ -1,8 +1,9 @@
 """DuckDB, closed off from files and the network: pyarrow hands it every row."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -26,6 +27,13 @@ def database(memory_bytes: int | None = None) -> Iterator["DuckDBPyConnection"]:
                 "SET python_enable_replacements=false; SET enable_external_access=false"
             )
             yield connection
+
+
+@contextmanager
+def lazy_database() -> Iterator[Callable[[], "DuckDBPyConnection"]]:
+    """Most columns need no database, and opening one takes longer than reading a small file."""
+    with ExitStack() as stack:
+        yield cache(lambda: stack.enter_context(database()))
 
 
 def quoted(name: str) -> str:

@@ -1,107 +1,128 @@
-"""The first stage: one source file becomes rows of text IDs and moments, with every row accounted for."""
+"""The first stage: one file or frame becomes rows of text IDs and timestamps, with every row accounted for."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_prep.dataset import KINDS, Split, ends
+from data_prep.errors import InputError
+from data_prep.reading.arrays import is_list, is_number, plain, without_placeholders
+from data_prep.reading.attributes import as_attribute, is_row_number
+from data_prep.reading.cells import JoinedCells
 from data_prep.reading.columns import GIVEN_SPLITS, NODE_TABLES, squeeze, tidy
 from data_prep.reading.condition import Condition
-from data_prep.reading.files import SourceFile
-from data_prep.reading.values import (
-    MONTH_FIRST,
-    DateEvidence,
-    as_ids,
-    as_moments,
-    plain,
-    without_placeholders,
-)
+from data_prep.reading.events import EVENT_COLUMNS, Event, EventReader
+from data_prep.reading.ids import as_ids, null_words_in, without_words
+from data_prep.reading.parts import Part
+from data_prep.reading.timestamps import MONTH_FIRST, DateEvidence, as_timestamps
 from data_prep.scratch import new_file
-from data_prep.sql import database
+from data_prep.sql import lazy_database
 from data_prep.storage import Location
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-MOMENT_COLUMNS = ("timestamp", "available_from", "available_to")
+DATE_COLUMNS = ("timestamp", "available_from", "available_to")
 # Contents read from order lines are staged apart, because a given bundle_item wins over them.
 ORDERED_CONTENTS = "ordered_bundle_item"
+# So is a given split, because an unsplit table may lie beside it.
+GIVEN_PAIRS = "given_user_bundle"
 _DATE_LIKE = r"(?i:date|time|(^|[\W_])(at|on|ts|dt|day|when)$)|[a-z](At|On)$"
-_TRUE_WORDS = ("1", "1.0", "true", "t", "yes", "y", "x")
-_RETURN_WORDS = r"^(return(ed)?|refund(ed)?|cancel(l?ed|lation)?|void(ed)?)([^a-z]|$)"
+# Rows of other events than purchases are staged as tables such as viewed_user_item.
+_ROLES = {
+    "viewed_": (Event.VIEW,),
+    "returns_": (Event.CANCELLED, Event.REFUNDED, Event.RETURN),
+    "disliked_": (Event.DISLIKE,),
+}
 
 
 @dataclass
 class Staged:
-    """What one source file became."""
+    """What one file or frame became."""
 
     origin: str
     table: str
-    # The scratch files of each staged table.
-    outputs: dict[str, list[Location]] = field(default_factory=lambda: defaultdict(list))
+    # The scratch files of each staged table, with their columns.
+    outputs: dict[str, list[tuple[Location, list[str]]]] = field(default_factory=lambda: defaultdict(list))
     rows: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     dates: dict[str, DateEvidence] = field(default_factory=lambda: defaultdict(DateEvidence))
-    moment_range: tuple[int, int] | None = None
-    # Kinds whose every ID here is typed as an integer, or is text like 7.0.
+    events: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+    # The staged tables in which a row is known to be a purchase.
+    with_purchases: set[str] = field(default_factory=set)
+    joined: dict[str, JoinedCells] = field(default_factory=lambda: defaultdict(JoinedCells))
+    # Null words that an attribute table lists as IDs, and those that were read as missing.
+    listed_null_words: set[str] = field(default_factory=set)
+    null_words: set[str] = field(default_factory=set)
+    # Kinds whose every ID here is typed as a number, or is text like 7.0.
     integer_kinds: dict[str, bool] = field(default_factory=dict)
     float_text_kinds: dict[str, bool] = field(default_factory=dict)
     # Each of our columns, with the squeezed name that it had.
     columns_found: set[tuple[str, str]] = field(default_factory=set)
     filtered: bool = False
-    # Columns whose names suggest a moment, in a table that was read without one.
+    # Columns whose names suggest a date, in a table that was read without one.
     unread_dates: set[str] = field(default_factory=set)
+    unusable_attributes: set[str] = field(default_factory=set)
 
 
-def stage_file(file: SourceFile, scratch: Location) -> Staged:
-    staged = Staged(str(file.location), file.columns.table)
+def stage_part(part: Part, scratch: Location, real_null_words: dict[str, set[str]]) -> Staged:
+    staged = Staged(str(part), part.columns.table)
     with ExitStack() as stack:
-        # Most files need no database, and opening one takes longer than reading a small file.
-        stager = _Stager(file, staged, cache(lambda: stack.enter_context(database())))
+        stager = _Stager(part, staged, stack.enter_context(lazy_database()), real_null_words)
         writers: dict[tuple[str, pa.Schema], Any] = {}
-        for batch in file.batches(stager.wanted):
+        for batch in part.batches(stager.wanted):
             for table, rows in stager.stage(batch):
-                if (table, rows.schema) not in writers:
-                    staged.outputs[table].append(output := new_file(scratch / table))
+                if len(rows) and (table, rows.schema) not in writers:
+                    staged.outputs[table].append((output := new_file(scratch / table), rows.schema.names))
                     writer = pa.ipc.new_file(stack.enter_context(output.create()), rows.schema)
                     writers[table, rows.schema] = stack.enter_context(writer)
-                writers[table, rows.schema].write_batch(rows)
-    staged.rows += len(file.blank_lines)
-    staged.dropped["empty row"] += len(file.blank_lines)
+                if len(rows):
+                    writers[table, rows.schema].write_batch(rows)
+    staged.rows += len(part.blank_lines)
+    staged.dropped["empty row"] += len(part.blank_lines)
     return staged
 
 
 class _Stager:
-    def __init__(self, file: SourceFile, staged: Staged, connect: Callable[[], "DuckDBPyConnection"]) -> None:
-        self.file, self.staged, self.connect = file, staged, connect
-        self.table = file.columns.table
-        is_interaction = "timestamp" in file.columns.optional
-        self.condition = Condition(file, connect()) if file.options.where and is_interaction else None
+    def __init__(
+        self,
+        part: Part,
+        staged: Staged,
+        connect: Callable[[], "DuckDBPyConnection"],
+        real_null_words: dict[str, set[str]],
+    ) -> None:
+        self.part, self.staged, self.connect, self.real_null_words = part, staged, connect, real_null_words
+        self.table, self.options = part.columns.table, part.options
+        self.is_interaction = self.table not in (*NODE_TABLES, "bundle_item")
+        self.condition = Condition(part, connect()) if self.options.where and self.is_interaction else None
+        self.event_reader = EventReader(self.options.event)
+        staged.events = self.event_reader.counts
 
     def wanted(self, names: list[str]) -> list[str]:
-        found = self.file.columns.require(names, self.file.location)
+        found = self.part.columns.require(names, self.part)
         self.staged.columns_found |= {(column, squeeze(names[at])) for column, at in found.items()}
-        if "timestamp" in self.file.columns.optional and "timestamp" not in found:
+        if self.is_interaction and "timestamp" not in found:
             self.staged.unread_dates |= {name for name in names if re.search(_DATE_LIKE, name)}
         if self.table in NODE_TABLES:
-            return [name for name in names if squeeze(name)]
+            return [name for at, name in enumerate(names) if at in found.values() or not is_row_number(name)]
         in_condition = set(map(squeeze, self.condition.columns if self.condition else ()))
         return [name for at, name in enumerate(names) if at in found.values() or squeeze(name) in in_condition]
 
     def stage(self, batch: pa.RecordBatch) -> Iterator[tuple[str, pa.RecordBatch]]:
+        found = self.part.columns.find(batch.schema.names)
+        batch = self._with_lists_expanded(batch, found)
         self.staged.rows += len(batch)
         self.keep = pa.repeat(True, len(batch))
-        found = self.file.columns.find(batch.schema.names)
         raw = {column: plain(batch.column(position)) for column, position in found.items()}
         raw = self._without_repeated_header(raw, batch.schema.names, found)
-        values = self._ids(raw) | self._moments(raw)
+        values = self._ids(raw, batch) | self._timestamps(raw)
 
         missing = {kind: values[kind].is_null() for kind in KINDS if kind in values}
         if any(values[kind].null_count for kind in missing):
@@ -111,32 +132,49 @@ class _Stager:
                 missing = {"user": missing["user"], "item": no_product}
             for kind, absent in missing.items():
                 self._drop(f"no {kind}_id", absent)
-        if self.table == "orders":
-            self._drop_returns(raw)
-        if self.condition and (meets := self.condition.test(batch, values, self.keep)) is not None:
-            self.staged.filtered = True
-            self._drop("--where", pc.invert(meets))
+        if self.condition:
+            meets = self.condition.test(batch, values, self.keep, self.staged.dates["timestamp"])
+            if meets is not None:
+                self.staged.filtered = True
+                self._drop("--where", pc.invert(meets))
 
         if self.table in NODE_TABLES:
             yield self.table, self._attributes(batch, found, raw, values).filter(self.keep)
-        elif self.table == "orders":
-            yield from self._order_lines(values)
-        elif self.table in GIVEN_SPLITS:
-            yield "user_bundle", self._edges("user_bundle", values, self.keep, GIVEN_SPLITS.index(self.table))
+        elif self.table == "bundle_item":
+            yield self.table, _edges(self.table, values, self.keep)
         else:
-            yield self.table, self._edges(self.table, values, self.keep)
+            yield from self._interactions(raw, values)
 
     def _drop(self, reason: str, rows: pa.Array) -> None:
         rows = pc.and_(self.keep, rows.fill_null(False))
         self.staged.dropped[reason] += rows.true_count
         self.keep = pc.and_not(self.keep, rows)
 
+    def _with_lists_expanded(self, batch: pa.RecordBatch, found: dict[str, int]) -> pa.RecordBatch:
+        """A row for each ID in a list. Other lists of the same lengths, such as quantities, go along."""
+        listed = [at for column, at in found.items() if column.endswith("_id") and is_list(batch.column(at).type)]
+        if not listed or self.table in NODE_TABLES:
+            return batch
+        lengths = pc.list_value_length(batch.column(listed[0])).fill_null(0).to_numpy()
+        # An empty list stays a row, so that it is counted, and so that an order line keeps its bundle.
+        parents = self.part.parent_rows = np.repeat(np.arange(len(batch)), np.maximum(lengths, 1))
+        filled = lengths[parents] > 0
+        columns = []
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            if not is_list(column.type):
+                columns.append(plain(column).take(parents))
+            elif np.array_equal(pc.list_value_length(column).fill_null(0).to_numpy(), lengths):
+                columns.append(plain(column.flatten()).take(pa.array(filled.cumsum() - 1, mask=~filled)))
+            else:
+                raise InputError(f"{self.part}: the lists in {name} and those of IDs differ in length. Expand one.")
+        return pa.record_batch(columns, names=batch.schema.names)
+
     def _without_repeated_header(
         self, raw: dict[str, pa.Array], names: list[str], found: dict[str, int]
     ) -> dict[str, pa.Array]:
         """Files joined end to end repeat their header."""
-        required = [name for name in self.file.columns.required if name in raw]
-        if self.file.format != "text":
+        required = [name for name in self.part.columns.required if name in raw]
+        if self.part.format != "text":
             return raw
         repeats = _all([pc.ends_with(raw[name], names[found[name]]) for name in required[:1]])
         if not repeats.true_count:
@@ -146,68 +184,85 @@ class _Stager:
         self._drop("repeated header", repeats)
         return {name: pc.if_else(repeats, "", column) for name, column in raw.items()}
 
-    def _ids(self, raw: dict[str, pa.Array]) -> dict[str, pa.Array]:
+    def _ids(self, raw: dict[str, pa.Array], batch: pa.RecordBatch) -> dict[str, pa.Array]:
         ids = {}
         integers, float_text = self.staged.integer_kinds, self.staged.float_text_kinds
         for kind in KINDS:
             if (column := raw.get(f"{kind}_id")) is None:
                 continue
-            ids[kind] = as_ids(column, self.file)
-            if self.table == "orders" and kind == "bundle":
-                ids[kind] = without_placeholders(ids[kind])
-            elif self.table == "orders":
-                ids[kind] = pc.if_else(pc.equal(ids[kind], "NULL"), None, ids[kind])
+            ids[kind] = as_ids(column, self.part)
+            if not is_number(column.type):
+                self.staged.joined[kind].note(ids[kind], self.part, self.options.list_separator)
+                ids[kind] = self._without_null_words(kind, ids[kind], batch)
             if ids[kind].null_count == len(column):
                 continue
-            numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
-            integers[kind] = integers.get(kind, True) and numeric
-            if float_text.get(kind, True):
+            integers[kind] = integers.get(kind, True) and is_number(column.type)
+            if float_text.get(kind, not self.options.literal_ids):
                 float_text[kind] = pc.all(pc.match_substring_regex(ids[kind], r"^-?\d+\.0+$")).as_py()
         return ids
 
-    def _moments(self, raw: dict[str, pa.Array]) -> dict[str, pa.Array]:
-        moments = {}
-        for name in MOMENT_COLUMNS:
+    def _without_null_words(self, kind: str, ids: pa.Array, batch: pa.RecordBatch) -> pa.Array:
+        if self.options.literal_ids or not (words := null_words_in(ids) - self.real_null_words.get(kind, set())):
+            return ids
+        if self.table in NODE_TABLES:
+            # A row that holds nothing but null words lists nobody.
+            cells = [as_attribute(plain(column)) for column in batch.columns]
+            filled = [without_placeholders(c.cast(pa.string())).is_valid() for c in cells if c is not None]
+            described = ids.filter(pa.array(np.any(filled, 0))) if len(filled) > 1 else ids
+            self.staged.listed_null_words |= null_words_in(described)
+            return pc.if_else(np.any(filled, 0), ids, without_words(ids, words)) if len(filled) > 1 else ids
+        # In order lines, that is the usual way to say that a line is no bundle's.
+        self.staged.null_words |= set() if (self.table, kind) == ("orders", "bundle") else words
+        return without_words(ids, words)
+
+    def _timestamps(self, raw: dict[str, pa.Array]) -> dict[str, pa.Array]:
+        timestamps = {}
+        for name in DATE_COLUMNS:
             if name in raw:
-                readings = as_moments(raw[name], self.file, self.staged.dates[name], self.connect)
-                moments[name] = readings[0]
+                evidence = self.staged.dates[name]
+                readings = as_timestamps(raw[name], self.part, evidence, self.connect, self.options.date_order)
+                timestamps[name] = readings[0]
                 if readings[1].null_count < len(readings[1]):
-                    moments[name + MONTH_FIRST] = readings[1]
-        if "timestamp" in moments and moments["timestamp"].null_count < len(moments["timestamp"]):
-            seen = [*pc.min_max(moments["timestamp"]).as_py().values(), *(self.staged.moment_range or ())]
-            self.staged.moment_range = min(seen), max(seen)
-        return moments
+                    timestamps[name + MONTH_FIRST] = readings[1]
+        return timestamps
 
-    def _drop_returns(self, raw: dict[str, pa.Array]) -> None:
-        def words(name: str) -> pa.Array:
-            return pc.ascii_lower(raw[name].cast(pa.string()))
+    def _interactions(
+        self, raw: dict[str, pa.Array], values: dict[str, pa.Array]
+    ) -> Iterator[tuple[str, pa.RecordBatch]]:
+        relations = {GIVEN_PAIRS if self.table in GIVEN_SPLITS else self.table: self.keep}
+        if self.table == "orders":
+            values.setdefault("bundle", pa.nulls(len(self.keep), pa.string()))
+            in_bundle = pc.and_(self.keep, values["bundle"].is_valid())
+            relations = {"user_bundle": in_bundle, "user_item": pc.and_not(self.keep, in_bundle)}
+            # Any line shows what a bundle holds, even one that is no purchase.
+            shows_content = pc.and_(values["bundle"].is_valid(), values["item"].is_valid())
+            buyer = {"user": values["user"]} if self.options.split == "last" else {}
+            yield ORDERED_CONTENTS, _edges(ORDERED_CONTENTS, values, shows_content, **buyer)
+        split = GIVEN_SPLITS.index(self.table) if self.table in GIVEN_SPLITS else Split.TRAIN
+        if raw.keys().isdisjoint(EVENT_COLUMNS):
+            for relation, rows in relations.items():
+                self.staged.with_purchases |= {relation} if rows.true_count else set()
+                yield relation, _edges(relation, values, rows, split)
+            return
 
-        if "quantity" in raw:
-            negative_or_zero = r"^[-−(].*\d|\d-$|^0+([.,]0*)?$"
-            self._drop("return", pc.match_substring_regex(words("quantity"), negative_or_zero))
-        if "returned" in raw:
-            self._drop("return", pc.is_in(words("returned"), pa.array(_TRUE_WORDS)))
-        for name in raw.keys() & {"returned", "status", "line_type"}:
-            self._drop("return", pc.match_substring_regex(words(name), _RETURN_WORDS))
-
-    def _edges(
-        self, relation: str, values: dict[str, pa.Array], keep: pa.Array, split: int = Split.TRAIN
-    ) -> pa.RecordBatch:
-        columns = {kind: values[kind] for kind in ends(relation)}
-        if relation != "bundle_item":
-            columns |= {name: column for name, column in values.items() if name.startswith("timestamp")}
-        columns["split"] = pa.repeat(pa.scalar(int(split), pa.int8()), len(keep))
-        rows = pa.record_batch(columns)
-        return rows if keep.true_count == len(keep) else rows.filter(keep)
-
-    def _order_lines(self, values: dict[str, pa.Array]) -> Iterator[tuple[str, pa.RecordBatch]]:
-        values.setdefault("bundle", pa.nulls(len(self.keep), pa.string()))
-        in_bundle = pc.and_(self.keep, values["bundle"].is_valid())
-        yield "user_bundle", self._edges("user_bundle", values, in_bundle)
-        yield "user_item", self._edges("user_item", values, pc.and_not(self.keep, in_bundle))
-        # Any line shows what a bundle holds, even one that is dropped as a purchase.
-        shows_content = pc.and_(values["bundle"].is_valid(), values["item"].is_valid())
-        yield ORDERED_CONTENTS, self._edges("bundle_item", values, shows_content)
+        events, quantities = self.event_reader.read(raw, self.keep)
+        for reason, meanings in (
+            ("return", _ROLES["returns_"]),
+            ("dislike", Event.DISLIKE),
+            ("no event", Event.IGNORE),
+        ):
+            self._drop(reason, pa.array(np.isin(events, meanings)))
+        for relation, rows in relations.items():
+            # A return is matched to its sale by these.
+            more = {} if quantities is None else {"quantity": quantities}
+            more |= {"line": values["item"]} if (self.table, relation) == ("orders", "user_bundle") else {}
+            if pc.and_(rows, events == Event.PURCHASE).true_count:
+                self.staged.with_purchases.add(relation)
+            yield relation, _edges(relation, values, pc.and_(rows, events <= Event.PURCHASE), split, **more)
+            for role, meanings in _ROLES.items():
+                if (chosen := pc.and_(rows, np.isin(events, meanings))).true_count:
+                    undoing = more | {"event": pa.array(events)} if role == "returns_" else {}
+                    yield role + relation, _edges(relation, values, chosen, split, **undoing)
 
     def _attributes(
         self,
@@ -216,17 +271,30 @@ class _Stager:
         raw: dict[str, pa.Array],
         values: dict[str, pa.Array],
     ) -> pa.RecordBatch:
-        columns = {name: column for name, column in raw.items() if not name.endswith("_id")} | values
+        given = {name: column for name, column in raw.items() if not name.endswith("_id") and name not in values}
         for position, name in enumerate(batch.schema.names):
             if position not in found.values():
                 free_name = tidy(name)
-                while free_name in (*columns, "number"):
+                while free_name in (*given, *values, "number"):
                     free_name += "_"
-                columns[free_name] = plain(batch.column(position))
-        for name, column in columns.items():
-            if pa.types.is_string(column.type):
-                columns[name] = pc.if_else(pc.equal(column, ""), None, column)
+                given[free_name] = plain(batch.column(position))
+        columns = dict(values)
+        for name, column in given.items():
+            if (attribute := as_attribute(column)) is None:
+                self.staged.unusable_attributes.add(name)
+            else:
+                columns[name] = attribute
         return pa.record_batch(columns)
+
+
+def _edges(
+    relation: str, values: dict[str, pa.Array], keep: pa.Array, split: int = Split.TRAIN, **more: pa.Array
+) -> pa.RecordBatch:
+    columns = {
+        name: column for name, column in values.items() if name in ends(relation) or name.startswith("timestamp")
+    }
+    rows = pa.record_batch(columns | more | {"split": pa.repeat(pa.scalar(int(split), pa.int8()), len(keep))})
+    return rows if keep.true_count == len(keep) else rows.filter(keep)
 
 
 def _all(marks: list[pa.Array]) -> pa.Array:

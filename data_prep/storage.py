@@ -3,6 +3,7 @@
 import json
 import os
 import posixpath
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -68,6 +69,13 @@ class Location:
     def is_file(self) -> bool:
         return self._type() == fs.FileType.File
 
+    def is_empty(self) -> bool:
+        return self.filesystem.get_file_info(self.path).size == 0
+
+    def modified(self) -> float:
+        """Unix time by the store's clock, or 0 if there is no such file."""
+        return (self.filesystem.get_file_info(self.path).mtime_ns or 0) / 1e9
+
     def _listing(self, recursive: bool) -> list[fs.FileInfo]:
         selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
         return sorted(self.filesystem.get_file_info(selector), key=lambda entry: entry.path)
@@ -115,6 +123,16 @@ class Location:
     def copy_to(self, target: "Location") -> None:
         with self.open() as source, target.create() as stream:
             stream.upload(source, buffer_size=1 << 22)
+
+    @contextmanager
+    def local_copy(self) -> Iterator["Location"]:
+        """The file itself, or a download that lasts as long as something has it open or mapped."""
+        if self.is_local:
+            yield self
+            return
+        with tempfile.NamedTemporaryFile(prefix="hclbr-") as file:
+            self.copy_to(copy := Location.of(file.name))
+            yield copy
 
     def read_json(self) -> Any:
         with self.open() as stream:

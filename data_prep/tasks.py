@@ -1,13 +1,46 @@
 """Running a stage's tasks on this machine. A cluster hands in a `Map` of its own."""
 
 import os
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 # Runs tasks, up to a number at once on each machine, and yields their results in order.
 Map = Callable[[Sequence[Callable[[], Any]], int], Iterator[Any]]
+
+
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def thread_lock() -> "threading.Lock":
+    """A lock that is free in a forked child, where the thread that held it does not exist."""
+    _locks.add(lock := threading.Lock())
+    return lock
+
+
+def _free_locks() -> None:
+    for lock in _locks:
+        if lock.locked():
+            lock.release()
+
+
+os.register_at_fork(after_in_child=_free_locks)
+
+
+@contextmanager
+def environment_defaults(defaults: dict[str, str]) -> Iterator[None]:
+    """Set those variables that are unset, and leave the caller's environment as it was."""
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 def core_count() -> int:

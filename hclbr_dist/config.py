@@ -2,12 +2,12 @@
 
 import math
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal, Union, get_args, get_origin
 
 from data_prep.errors import InputError, suggestion
-from data_prep.options import check_options, option
+from data_prep.options import check_options, make_plain, option, plain_value
 
 Model = Literal["hclbr", "crosscbr", "lightgcn", "bpr", "cecf", "popularity"]
 PRESETS: dict[str, dict[str, Any]] = {
@@ -94,7 +94,7 @@ class Config:
         for key, value in values.items():
             if key not in declared:
                 raise InputError(f"{key} is not a setting. {suggestion(str(key), declared)}")
-            given[key] = _converted(key, value, declared[key].type, *declared[key].metadata["range"])
+            given[key] = _converted(key, plain_value(value), declared[key].type, *declared[key].metadata["range"])
         model = given.get("model", "hclbr")
         config = cls(**{"rerank": model == "hclbr"} | PRESETS.get(model, {}) | given)
         if config.plan == "full" and config.tables == "sharded":
@@ -159,9 +159,9 @@ def read_yaml(file: str) -> dict[str, Any]:
     return values
 
 
-def read_settings(file: str | None, assignments: Iterable[str]) -> dict[str, Any]:
-    """A YAML file's settings, overridden by KEY=VALUE arguments."""
-    values = read_yaml(file) if file else {}
+def read_settings(files: Iterable[str], assignments: Iterable[str]) -> dict[str, Any]:
+    """YAML files' settings, each overriding the last, and then KEY=VALUE arguments."""
+    values = {key: value for file in files for key, value in read_yaml(file).items()}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals:
@@ -182,9 +182,10 @@ class RecommendOptions:
     budget: float | None = option(None, "the most that one user's recommendations may cost together", type=float)
     min_probability: float = option(0.0, "the satisfaction floor: offer nothing less likely than this", type=float)
     allow_repeats: bool = option(False, "also recommend what the user already has")
-    allow: Sequence[str | int] | None = option(None, "recommend only the IDs in this file", metavar="FILE")
-    exclude: Sequence[str | int] | None = option(None, "never recommend the IDs in this file", metavar="FILE")
-    at: str | None = option(None, "the moment at which bundles must be available; now by default", metavar="DATE")
+    # Each is IDs in any collection or frame, or the `Path` of a file, or several.
+    allow: Any = option(None, "recommend only the IDs in this file", metavar="FILE", action="append")
+    exclude: Any = option(None, "never recommend the IDs in this file", metavar="FILE", action="append")
+    at: str | None = option(None, "when bundles must be available; now by default", metavar="DATE")
     ignore_availability: bool = option(False, "disregard available_from and available_to")
     explain: bool = option(False, "add titles, what each signal added, and the history behind it")
     products: str = option("bundle", "what to recommend; items are ranked by CECF", choices=("bundle", "item"))
@@ -193,6 +194,7 @@ class RecommendOptions:
     allow_unknown: bool = option(False, "serve an audience that is mostly unknown IDs")
 
     def __post_init__(self) -> None:
+        make_plain(self)
         rules = {
             f"--k must be from 1 to {MOST_K}": 1 <= self.k <= MOST_K,
             "--beta and --min-probability must be from 0 to 1": 0 <= self.beta <= 1 and 0 <= self.min_probability <= 1,

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 import hclbr_dist as api
+from data_prep.checksums import read_checked, write_checked
 from data_prep.dataset import KINDS, RELATIONS, Split, ends
 from hclbr_dist.store.arrays import Arrays
 from hclbr_dist.store.run import Run
@@ -93,6 +94,9 @@ def without_ids(run, folder, every):
         table = pq.read_table(file)
         renamed = [f"gone {one}" if at % every == 0 else one for at, one in enumerate(table["id"].to_pylist())]
         pq.write_table(table.set_column(1, "id", [renamed]), file)
+    index = read_checked(place := Run.open(folder).model_folder / "groups" / "index.json")
+    del index["facts"]["checksums"]
+    write_checked(place, index)
     return Run.open(folder)
 
 

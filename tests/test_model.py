@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 import torch
 
+from data_prep.dataset import TRAINING
 from hclbr_dist.config import Config
 from hclbr_dist.graph.augmentation import EdgeDropout
 from hclbr_dist.graph.neighbours import AllNeighbours, Request, SampledNeighbours
-from hclbr_dist.graph.shards import TRAINING, Shard
+from hclbr_dist.graph.shards import Shard
 from hclbr_dist.sharding.team import Team
 from tests.steps import assert_matches_the_equations, assert_passes_are_fair, one_step
 

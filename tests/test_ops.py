@@ -118,17 +118,17 @@ def test_top_k_on_a_device_does_too(device, seed, bundles, k):
 
 def assert_top_k_matches_a_full_sort(seed, bundles, k, device):
     rng = np.random.default_rng(seed)
-    numbers = np.sort(rng.choice(2 * bundles, bundles, replace=False)).astype(np.int32)
+    allowed = rng.random(bundles) < rng.choice([0, 0.1, 0.4, 0.8, 1])
     left, right = (torch.from_numpy(rng.integers(-2, 3, (count, 4)).astype(np.float32)) for count in (37, bundles))
-    known = random_lists(rng, 37, 2 * bundles, 60)
+    known = random_lists(rng, 37, bundles, 60)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(topk, "USERS_PER_TILE", 16)
         patch.setattr(topk, "SCORES_PER_TILE", 2048)
         patch.setattr(device_topk, "SCORES_AT_ONCE", 40_000)
         patch.setattr(device_topk, "GROUP", 8)
-        best, found = topk.top_k(left, right.to(device), k, known, numbers)
+        best, found = topk.top_k(left, right.to(device), k, known, allowed)
     for user, row in enumerate((left @ right.T).tolist()):
-        scores = dict(zip(numbers.tolist(), row, strict=True))
+        scores = {bundle: score for bundle, score in enumerate(row) if allowed[bundle]}
         expected = sorted(scores.keys() - set(known.row(user)), key=lambda b: (-scores[b], b))[:k]
         assert found[user].tolist() == [scores[b] for b in expected] + [-np.inf] * (k - len(expected))
         assert best[user].tolist() == expected + [topk.NOTHING] * (k - len(expected))

@@ -21,7 +21,7 @@ from data_prep.storage import Location
 from hclbr_dist import InputError, PrepareOptions, SynthOptions
 from tests.helpers import all_edges, edges, ids, random_tables, write_source
 
-TRAIN, VALIDATION, TEST, WITHHELD = Split
+TRAIN, VALIDATION, TEST, WITHHELD, RETURNED = Split
 
 
 def prepared(folder, tables, **options):

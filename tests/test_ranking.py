@@ -14,8 +14,10 @@ from scipy.special import logsumexp
 
 import hclbr_dist as api
 from data_prep.dataset import Split
+from data_prep.parquet import StoredParquet
 from data_prep.storage import Location
 from hclbr_dist import Config, Recommender
+from hclbr_dist.ops.knapsack import within_budget
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ranking import metrics, simple, walks
 from hclbr_dist.ranking.attributes import Grouping
@@ -23,7 +25,6 @@ from hclbr_dist.ranking.cecf import Cecf, purchases_by_group
 from hclbr_dist.ranking.features import Candidates
 from hclbr_dist.ranking.reranker import Examples, newton
 from hclbr_dist.ranking.state import Shelf
-from hclbr_dist.ranking.strategy import within_budget
 from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.run import Run
 from tests.helpers import edges, ids
@@ -123,7 +124,7 @@ def test_groups_come_from_binned_columns_with_few_values(tmp_path):
         {"number": range(200), "age": ages, "gender": ["F", "m"] * 100, "email": [f"{n}@x" for n in range(200)]}
     )
     pq.write_table(table, tmp_path / "users.parquet")
-    grouping = Grouping.fit(Location.of(tmp_path / "users.parquet"), None)
+    grouping = Grouping.fit(StoredParquet(Location.of(tmp_path / "users.parquet")), None)
     assert sorted(bins.column for bins in grouping.bins) == ["age", "gender"]
     groups = grouping.assign(pa.record_batch({"age": [21, 22, 59, None, None], "gender": ["f", "F", "f", "f", "x"]}))
     assert groups[0] == groups[1] != groups[2] and groups[3] < len(grouping) - 1 == groups[4]
@@ -177,7 +178,7 @@ def test_the_reranker_reaches_the_optimum_of_its_loss():
     rng = np.random.default_rng(0)
     features, gates = rng.standard_normal((600, 3)).astype(np.float32), rng.random((600, 3)).astype(np.float32)
     held = (features[:, 0] + rng.standard_normal(600)).reshape(60, 10).argmax(1)
-    examples = Examples.of(Candidates(Lists.of([range(10)] * 60), features, [], gates), Lists.of(held[:, None]))
+    examples = Examples.of(Candidates(Lists.of([range(10)] * 60), features, [], gates, []), Lists.of(held[:, None]))
 
     def loss(weights):
         logits = np.einsum("ng,gf,nf->n", gates, weights.reshape(3, 3), features).reshape(60, 10)

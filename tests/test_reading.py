@@ -199,8 +199,7 @@ def test_ids_come_back_exactly_and_join_across_types(tmp_path):
         "9223372036854775806",
         "用户",
         "a b",
-        "NA",
-        "#N/A",
+        "Nan",
         "1.0",
     ]
     source = write_source(

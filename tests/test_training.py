@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import hclbr_dist as api
+from data_prep import lock
 from data_prep.dataset import RELATIONS, Split
 from data_prep.errors import Diverged
 from data_prep.storage import Location
 from hclbr_dist import Config, InputError, Recommender
 from hclbr_dist.ranking.state import Shelf
-from hclbr_dist.store import lock
 from hclbr_dist.store.run import Run
 from hclbr_dist.training import loop
 from hclbr_dist.training.sizing import check_fits
@@ -92,7 +92,7 @@ def test_damaged_indexes_and_served_vectors_are_noticed(shop, tmp_path):
         api.train(shop.location, run, **QUICK | {"max_steps": 50})
     (vectors,) = run.glob("model-*/serving/bundle_vectors*")
     vectors.write_bytes(vectors.read_bytes()[:-512] + bytes(512))
-    with pytest.raises(InputError, match="checksum"):
+    with pytest.raises(InputError, match=r"bundle_vectors.* damaged"):
         Recommender.load(run)
 
 

@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from data_prep.dataset import KINDS, Dataset
+from data_prep.dataset import KINDS, TRAINING, Dataset
 from data_prep.errors import InputError
 from data_prep.storage import Location
 from hclbr_dist.cluster.launch import require_shared
 from hclbr_dist.cluster.preflight import TOLERANCE, gradient_error
 from hclbr_dist.config import Config
 from hclbr_dist.graph import inference
-from hclbr_dist.graph.shards import TRAINING, Shard
+from hclbr_dist.graph.shards import Shard
 from hclbr_dist.sharding.tables import ShardedTables
 from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.checkpoints import Checkpoints, LoopState

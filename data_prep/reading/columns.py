@@ -10,17 +10,21 @@ from data_prep.errors import InputError, suggestion
 _EVENTS = ("order", "purchase", "invoice", "transaction", "sale", "event", "interaction")
 ALIASES = {
     "user_id": ("user", "customer_id"),
-    "bundle_id": ("bundle",),
-    "item_id": ("item", "product_id", "sku"),
+    "bundle_id": ("bundle", "bundle_ids"),
+    "item_id": ("item", "product_id", "sku", "item_ids", "product_ids", "skus"),
     "timestamp": (
         *("time_stamp", "datetime", "event_time", "created_at", "order_date", "date", "time", "ts"),
         *(f"{event}_{unit}" for unit in ("timestamp", "datetime", "date", "time", "ts") for event in _EVENTS),
-        *("ordered_at", "purchased_at", "sold_at", "occurred_at"),
+        *("ordered_at", "purchased_at", "sold_at", "occurred_at", "added_at"),
     ),
     "quantity": ("qty",),
     "returned": ("is_return", "is_returned", "return", "refunded"),
-    "status": ("order_status",),
-    "line_type": ("transaction_type", "event_type", "type"),
+    "status": ("order_status", "financial_status", "payment_status"),
+    "line_type": (
+        *("transaction_type", "event_type", "event_name", "interaction_type", "action_type", "behavior_type"),
+        *("feedback_type", "event", "action", "interaction", "behavior", "behaviour", "type"),
+    ),
+    "rating": ("feedback", "vote"),
     "price": (),
     "profit": (),
     "available_from": (),
@@ -29,12 +33,13 @@ ALIASES = {
 }
 GIVEN_SPLITS = ("user_bundle_train", "user_bundle_valid", "user_bundle_test")
 _PRODUCT = ("price", "profit", "available_from", "available_to", "title")
+_INTERACTION = ("timestamp", "quantity", "returned", "status", "line_type", "rating")
 # Required columns, then optional ones.
 TABLES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
-    **dict.fromkeys(("user_bundle", *GIVEN_SPLITS), (("user_id", "bundle_id"), ("timestamp",))),
-    "user_item": (("user_id", "item_id"), ("timestamp",)),
-    "bundle_item": (("bundle_id", "item_id"), ()),
-    "orders": (("user_id", "item_id"), ("bundle_id", "timestamp", "quantity", "returned", "status", "line_type")),
+    **dict.fromkeys(("user_bundle", *GIVEN_SPLITS), (("user_id", "bundle_id"), _INTERACTION)),
+    "user_item": (("user_id", "item_id"), _INTERACTION),
+    "bundle_item": (("bundle_id", "item_id"), ("timestamp",)),
+    "orders": (("user_id", "item_id"), ("bundle_id", *_INTERACTION)),
     "users": (("user_id",), ()),
     "bundles": (("bundle_id",), _PRODUCT),
     "items": (("item_id",), _PRODUCT),

@@ -9,9 +9,10 @@ import pyarrow.compute as pc
 
 from data_prep.dataset import KINDS
 from data_prep.errors import InputError
+from data_prep.reading.arrays import plain, without_placeholders
 from data_prep.reading.columns import squeeze
-from data_prep.reading.files import SourceFile
-from data_prep.reading.values import MONTH_FIRST, plain, without_placeholders
+from data_prep.reading.parts import Part
+from data_prep.reading.timestamps import MICROSECONDS, MONTH_FIRST, DateEvidence
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -26,7 +27,7 @@ def _column_names(tree: Any) -> Iterator[str]:
 
 
 class Condition:
-    def __init__(self, file: SourceFile, connection: "DuckDBPyConnection") -> None:
+    def __init__(self, file: Part, connection: "DuckDBPyConnection") -> None:
         self._file, self._connection = file, connection
         self._query = f"SELECT coalesce(({file.options.where})::BOOLEAN, false) FROM batch"
         tree = json.loads(connection.execute("SELECT json_serialize_sql(?)", [self._query]).fetchall()[0][0])
@@ -34,7 +35,9 @@ class Condition:
             raise InputError(f"--where is not one SQL condition ({tree.get('error_message')}). Check it.")
         self.columns = set(_column_names(tree))
 
-    def test(self, batch: pa.RecordBatch, values: dict[str, pa.Array], kept: pa.Array) -> pa.Array | None:
+    def test(
+        self, batch: pa.RecordBatch, values: dict[str, pa.Array], kept: pa.Array, dates: DateEvidence
+    ) -> pa.Array | None:
         """Which rows meet the condition, or None if the file lacks one of its columns."""
         import duckdb
 
@@ -44,7 +47,7 @@ class Condition:
         if "timestamp" in values:
             own_name = batch.schema.names[self._file.columns.find(batch.schema.names)["timestamp"]]
             for name in named & {"timestamp", squeeze(own_name)}:
-                available[name] = self._moments(values).cast(pa.timestamp("us"))
+                available[name] = self._timestamps(values, dates)
         if not named <= available.keys():
             return None
         text = {name: pc.if_else(kept, available[squeeze(name)], None) for name in self.columns}
@@ -56,19 +59,20 @@ class Condition:
                 return self._evaluate(columns, kept)
             except duckdb.Error as error:
                 cause = str(error).splitlines()[0]
-        raise InputError(f"--where fails on {self._file.location} ({cause}). Check it.")
+        raise InputError(f"--where fails on {self._file} ({cause}). Check it.")
 
     def _evaluate(self, columns: dict[str, pa.Array], kept: pa.Array) -> pa.Array:
         # The extra column gives the table its length when the condition names none.
         self._connection.register("batch", pa.table(columns | {" kept": kept}))
         return self._connection.sql(self._query).to_arrow_table().column(0).combine_chunks()
 
-    def _moments(self, values: dict[str, pa.Array]) -> pa.Array:
+    def _timestamps(self, values: dict[str, pa.Array], dates: DateEvidence) -> pa.Array:
         other, order = values.get("timestamp" + MONTH_FIRST), self._file.options.date_order
         if other is not None and not order:
-            raise InputError(f"--where needs the order of dates in {self._file.location}. Pass --date-order.")
-        month_first = other is not None and order == "mdy"
-        return pc.coalesce(other, values["timestamp"]) if month_first else values["timestamp"]
+            raise InputError(f"--where needs the order of dates in {self._file}. Pass --date-order.")
+        reading = dates.reading("timestamp", order)
+        timestamps = reading.apply(values["timestamp"], other)
+        return pc.divide(timestamps, float(MICROSECONDS)) if reading.is_counter else timestamps.cast(pa.timestamp("us"))
 
 
 def _as_numbers(column: pa.Array) -> pa.Array:

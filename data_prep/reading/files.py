@@ -2,10 +2,11 @@
 
 import lzma
 import re
+import threading
+import weakref
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -16,8 +17,10 @@ import pyarrow.parquet as pq
 
 from data_prep.errors import InputError
 from data_prep.options import MAX_LINE_BYTES, PrepareOptions
+from data_prep.reading.arrays import holds
 from data_prep.reading.columns import Columns
 from data_prep.reading.layout import Layout, find_layout
+from data_prep.reading.parts import BATCH_ROWS, Part, Wanted
 from data_prep.sql import database
 from data_prep.storage import Location
 
@@ -27,7 +30,7 @@ FORMATS = {
     **dict.fromkeys(("csv", "tsv", "txt", "tab", "psv"), "text"),
     **dict.fromkeys(("jsonl", "ndjson", "json"), "json"),
 }
-PARQUET_BATCH_ROWS = 1 << 18
+RELEASE_SECONDS = 2.0
 
 
 def format_of(name: str) -> str | None:
@@ -36,60 +39,41 @@ def format_of(name: str) -> str | None:
     return known[-1] if known else "text" if suffixes and suffixes[-1] in COMPRESSIONS else None
 
 
-def holds(column: pa.Array, needle: bytes) -> bool:
-    """A quick look at a text column's bytes. False means that no value contains `needle`."""
-    data = column.buffers()[2]
-    return data is not None and needle in data.to_pybytes()
-
-
-@dataclass
-class SourceFile:
-    """One file being read. It knows which line each row came from."""
-
-    location: Location
-    columns: Columns
-    options: PrepareOptions
-    # Values that a Hive-partitioned path gives to every row.
-    constants: dict[str, str | None] = field(default_factory=dict)
-    format: str = field(init=False)
-    blank_lines: list[int] = field(default_factory=list)
-    _first_line: int = 1
-    _rows_before: int = 0
-
-    def __post_init__(self) -> None:
-        self.format = format_of(self.location.name) or self._format_from_content()
+class SourceFile(Part):
+    def __init__(
+        self,
+        location: Location,
+        columns: Columns,
+        options: PrepareOptions,
+        constants: dict[str, str | None] | None = None,
+        may_be_empty: bool = False,
+    ) -> None:
+        """`constants` are the values that a Hive-partitioned path gives to every row."""
+        super().__init__(str(location), columns, options)
+        self.location, self.constants, self._may_be_empty = location, constants or {}, may_be_empty
+        self.format = format_of(location.name) or self._format_from_content()
+        self.encoding, self.has_header = options.encoding_of(columns.table), True
 
     def _format_from_content(self) -> str:
         with self.location.open() as stream:
             return "parquet" if stream.read(4) == b"PAR1" else "text"
 
-    def place(self, row: int) -> str:
-        """Where a row of the latest batch is, for a message."""
-        line = self._first_line + self._rows_before + row
-        for blank in self.blank_lines:
-            line += blank <= line
-        return f"{self.location}, {'row' if self.format == 'parquet' else 'line'} {line}"
-
-    def refuse(self, bad: pa.Array, values: pa.Array, problem: str) -> None:
-        """Stop at the first row of the latest batch that `bad` marks."""
-        row = pc.index(bad, True).as_py()
-        if row >= 0:
-            raise InputError(f"{self.place(row)}: {str(values[row].as_py())[:60]!r} {problem}")
-
-    def batches(self, wanted: Callable[[list[str]], list[str]]) -> Iterator[pa.RecordBatch]:
-        """The file's rows. `wanted` picks the columns to decode, given all their names."""
+    def _read(self, wanted: Wanted) -> Iterator[pa.RecordBatch]:
         reader = {"parquet": self._parquet, "text": self._text, "json": self._json}[self.format]
 
         def stored(names: list[str]) -> list[str]:
             return [name for name in wanted([*names, *self.constants]) if name in names]
 
         try:
+            if self._is_empty():
+                if self._may_be_empty:
+                    return
+                raise InputError(f"{self.location} is empty. Export it again, or remove it.")
             for batch in reader(stored):
                 for name, value in self.constants.items():
                     if name not in batch.schema.names:
                         batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(batch)))
                 yield batch
-                self._rows_before += len(batch)
         except UnicodeError as error:
             raise self._wrong_encoding() from error
         except (
@@ -107,7 +91,11 @@ class SourceFile:
             ) from error
 
     def _wrong_encoding(self) -> InputError:
-        return InputError(f"{self.location} is not {self.options.encoding} text. Save it as UTF-8, or pass --encoding.")
+        remedy = f"Save it as UTF-8, or give `prepare` its encoding, as in --encoding {self.columns.table}=cp1252."
+        return InputError(f"{self.location} is not {self.encoding} text. {remedy}")
+
+    def _is_empty(self) -> bool:
+        return self.location.is_empty() or (self.format != "parquet" and not self._head().strip(' \t\r\n,;|"'))
 
     def _line_too_long(self) -> InputError:
         return InputError(
@@ -115,11 +103,20 @@ class SourceFile:
             "never closed. Check its quotes and line ends."
         )
 
-    def _parquet(self, wanted: Callable[[list[str]], list[str]]) -> Iterator[pa.RecordBatch]:
+    def _parquet(self, wanted: Wanted) -> Iterator[pa.RecordBatch]:
         with self.location.open() as stream:
-            file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            names = wanted(file.schema_arrow.names)
-            yield from file.iter_batches(PARQUET_BATCH_ROWS, columns=names, use_threads=False)
+            # Nanoseconds, the default for INT96, cannot hold the year 9999.
+            file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit="us")
+            # pandas stores an index of evenly spaced integers as its start and step alone.
+            indexes = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+            ranges = {i["name"]: i for i in indexes if isinstance(i, dict) and self.columns.find([str(i["name"])])}
+            stored = file.schema_arrow.names
+            names = wanted([*stored, *(name for name in ranges if name not in stored)])
+            for batch in file.iter_batches(BATCH_ROWS, columns=[n for n in names if n in stored], use_threads=False):
+                for name in ranges.keys() - set(stored):
+                    rows = self._rows_before + np.arange(len(batch))
+                    batch = batch.append_column(name, pa.array(ranges[name]["start"] + ranges[name]["step"] * rows))
+                yield batch
 
     def _open(self) -> IO[bytes]:
         suffix = self.location.name.lower().rpartition(".")[2]
@@ -139,7 +136,7 @@ class SourceFile:
             head = stream.read(MAX_LINE_BYTES)
         if len(head) == MAX_LINE_BYTES and not re.search(b"[\r\n]", head):
             raise self._line_too_long()
-        text = head.decode(self.options.encoding, errors="replace").removeprefix("\ufeff")
+        text = head.decode(self.encoding, errors="replace").removeprefix("\ufeff")
         return text if text.endswith(("\n", "\r")) else text + "\n"
 
     def _fields(self, layout: Layout, **parsing: Any) -> Iterator[pa.RecordBatch]:
@@ -160,8 +157,9 @@ class SourceFile:
             block_size=MAX_LINE_BYTES,
             skip_rows=layout.skip,
             column_names=positions,
-            encoding=self.options.encoding,
+            encoding=self.encoding,
         )
+        weakref.finalize(on_uneven_row, (released := threading.Event()).set)
         splitting = pyarrow.csv.ParseOptions(
             delimiter=layout.separator, ignore_empty_lines=False, invalid_row_handler=on_uneven_row, **parsing
         )
@@ -178,6 +176,10 @@ class SourceFile:
                 ) from error
             if not re.search("Empty CSV|Could not skip", str(error)):
                 raise
+        finally:
+            # One of Arrow's threads lets go of the handler last. If Python were exiting by then, it would abort.
+            del splitting, on_uneven_row
+            released.wait(RELEASE_SECONDS)
 
     def _decoded(self, column: pa.Array) -> pa.Array:
         try:
@@ -185,9 +187,9 @@ class SourceFile:
         except pa.ArrowInvalid as error:
             raise self._wrong_encoding() from error
 
-    def _text(self, wanted: Callable[[list[str]], list[str]]) -> Iterator[pa.RecordBatch]:
+    def _text(self, wanted: Wanted) -> Iterator[pa.RecordBatch]:
         layout = find_layout(self._head(), self._stored_columns(), self.options.no_header, self.location)
-        chosen = wanted(layout.names)
+        self.has_header, chosen = layout.has_header, wanted(layout.names)
         positions = [position for position, name in enumerate(layout.names) if name in chosen]
         # An unclosed quote swallows the rows after it, even from a column that is not used.
         separator = re.escape(layout.separator)
@@ -208,9 +210,7 @@ class SourceFile:
         required = tuple(name for name in self.columns.required if name not in in_path)
         return Columns(self.columns.table, required, self.columns.optional, self.columns.renamed)
 
-    def _json(self, wanted: Callable[[list[str]], list[str]]) -> Iterator[pa.RecordBatch]:
-        if not self._head().strip():
-            raise InputError(f"{self.location} is empty. Export it again, or remove it.")
+    def _json(self, wanted: Wanted) -> Iterator[pa.RecordBatch]:
         keys: list[str] = []
         with database() as connection:
             for batch in self._fields(Layout("\x1f", ["line"], 0), quote_char=False):

@@ -21,6 +21,7 @@ class Layout:
     names: list[str]
     # Lines before the first row of data.
     skip: int
+    has_header: bool = True
 
 
 def find_layout(head: str, columns: Columns, no_header: bool, file: object) -> Layout:
@@ -59,7 +60,7 @@ def find_layout(head: str, columns: Columns, no_header: bool, file: object) -> L
         dated = 2 * sum(bool(_LOOKS_LIKE_TIME.match(cell)) for cell in thirds) > len(thirds)
         if "timestamp" in columns.optional and len(first) > wanted and dated:
             names[wanted] = "timestamp"
-        return Layout(separator, names, line - 1)
+        return Layout(separator, names, line - 1, has_header=False)
     missing = columns.missing(first)[0]
     raise InputError(
         f"{file}, line {line}: no {missing} column among {[cell[:40] for cell in first[:20]]}. "

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from data_prep.errors import Diverged, InputError
 from hclbr_dist.cli import commands
 from hclbr_dist.cli.arguments import parse
+from hclbr_dist.cluster.isolation import claim_process
 
 MISTAKE, FAILURE, INTERRUPTED = 2, 1, 130
 
@@ -18,6 +19,8 @@ def main(argv: Sequence[str] | None = None, as_job: bool = False) -> int:
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         arguments.as_job = as_job
+        if argv is None or as_job:
+            claim_process()
         return getattr(commands, arguments.command)(arguments) or 0
     except (InputError, Diverged, OSError) as error:
         print(f"hclbr: {error}", file=sys.stderr)

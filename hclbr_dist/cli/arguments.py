@@ -35,11 +35,17 @@ def _add_options(parser: argparse.ArgumentParser, options: type) -> None:
 
 def given_options(arguments: argparse.Namespace, options: type) -> dict[str, Any]:
     given = {entry.name: getattr(arguments, entry.name) for entry in fields(options) if entry.name in arguments}
-    for name, value in given.items():
-        if isinstance(value, list):
-            if not all("=" in pair for pair in value):
+    for name, values in given.items():
+        if name == "where":
+            given[name] = " AND ".join(f"({condition})" for condition in values) if len(values) > 1 else values[0]
+        elif isinstance(values, list) and name not in ("allow", "exclude"):
+            pairs = [pair.split("=", 1) if "=" in pair or name != "encoding" else ["", pair] for pair in values]
+            if min(map(len, pairs)) < 2:
                 raise InputError(f"--{name} takes NAME=VALUE. See --help.")
-            given[name] = dict(pair.split("=", 1) for pair in value)
+            given[name] = dict(pairs)
+            for key, value in pairs:
+                if given[name][key] != value:
+                    raise InputError(f"--{name} gives {key or 'every table'} two values. Keep one.")
     return given
 
 
@@ -60,7 +66,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             added.add_argument(place.lower(), metavar=place)
         if settings:
             added.add_argument("settings", nargs="*", metavar="KEY=VALUE", default=[])
-            added.add_argument("--config", metavar="FILE", help="settings in YAML; KEY=VALUE overrides them")
+            added.add_argument(
+                "--config",
+                metavar="FILE",
+                action="append",
+                default=[],
+                help="settings in YAML; KEY=VALUE overrides them",
+            )
         return added
 
     _add_options(command("synth", "write a synthetic catalogue", "SOURCE"), SynthOptions)
@@ -75,9 +87,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     evaluate.add_argument("--profit-curve", action="store_true", help="add profit and Recall@20 as --beta moves")
     evaluate.add_argument("--json", action="store_true", help="print every figure, as JSON")
 
-    recommend = command("recommend", "write recommendations to .parquet, .csv or a folder of parts", "RUN", "OUT")
+    recommend = command("recommend", "write recommendations to .parquet, .csv, .tsv or a folder of parts", "RUN", "OUT")
     recommend.add_argument("--user", nargs="+", action="extend", metavar="ID", help="only for these users")
-    recommend.add_argument("--users", metavar="FILE", help="only for the users in this file")
+    recommend.add_argument("--users", metavar="FILE", action="append", help="only for the users in this file")
     _add_options(recommend, RecommendOptions)
     command("export", "write user and bundle vectors to Parquet", "RUN", "OUT")
 

@@ -66,19 +66,18 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def recommend(arguments: Namespace) -> None:
-    from data_prep.reading.id_lists import read_id_list
+    from data_prep.storage import Location
 
     given = given_options(arguments, RecommendOptions)
-    kind = given.get("products", "bundle")
-    given |= {
-        name: read_id_list(given[name], kind)[f"{kind}_id"].to_pylist() for name in given.keys() & {"allow", "exclude"}
-    }
+    given |= {name: list(map(Location.of, given[name])) for name in given.keys() & {"allow", "exclude"}}
     options = RecommendOptions(**given)
     with _tasks(arguments, arguments.run, arguments.out, "OUT", int(options.device == "cuda")) as tasks:
         summary = api.recommend(arguments.run, arguments.out, arguments.user, arguments.users, options, **tasks)
     found = summary.get("recall@20_of_exact")
     search = f", with an index that finds {found:.1%} of the exact top 20" if found is not None else ""
     print(f"Wrote {summary['rows']:,} rows for {summary['users']:,} users to {arguments.out}{search}")
+    removed = f"; availability removed {summary['unavailable']:,}" * bool(summary["unavailable"])
+    print(f"{summary['on_offer']:,} {options.products}s were on offer{removed}")
 
 
 def export(arguments: Namespace) -> None:

@@ -13,7 +13,7 @@ from unittest import mock
 
 from data_prep.errors import InputError
 from data_prep.storage import Location, PathLike
-from data_prep.tasks import core_count
+from data_prep.tasks import core_count, environment_defaults
 
 RAY_SETTINGS = {
     # Ray Train would wait ten minutes for a frozen worker, and two seconds between looks at finished ones.
@@ -64,7 +64,7 @@ _TOKEN = secrets.token_hex(32)
 def connected(cpus: int = 1) -> Iterator[None]:
     """A private Ray is told that it has at least `cpus`, so that it runs more workers than there are cores."""
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, {k: v for k, v in RAY_SETTINGS.items() if k not in os.environ}))
+        stack.enter_context(environment_defaults(RAY_SETTINGS))
         if on_a_cluster():
             import ray
 

@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 
 from data_prep.dataset import MANIFEST, Dataset
 from data_prep.errors import InputError
+from data_prep.generations import held_dataset
 from data_prep.storage import Location, PathLike
 from hclbr_dist.cluster.capacity import node_types, place_on
 from hclbr_dist.cluster.connection import connected, lasting, on_a_cluster
+from hclbr_dist.cluster.isolation import apart_from_caller
 from hclbr_dist.config import Config
 from hclbr_dist.store.run import RECORD, Run
 from hclbr_dist.training.job import InProcess, Placement, place_on_this_machine, run_job
@@ -29,7 +31,6 @@ def require_shared(files: list[Location], team: Any) -> None:
 def _train(dataset: Dataset, run: Run, team: Any) -> dict[str, Any]:
     import torch
 
-    from hclbr_dist.store.arrays import remove_downloads
     from hclbr_dist.training.pipeline import run_worker
 
     require_shared([dataset.location / MANIFEST, run.location / RECORD], team)
@@ -37,10 +38,7 @@ def _train(dataset: Dataset, run: Run, team: Any) -> dict[str, Any]:
         # Ray does not say how large a GPU is, so this is the first chance to know.
         smallest = min(team.gather(torch.cuda.get_device_properties(team.device).total_memory))
         check_fits(dataset.counts, edge_counts(dataset), run.config, team.size, math.inf, smallest)
-    try:
-        return run_worker(dataset, run, team)
-    finally:
-        remove_downloads()
+    return run_worker(dataset, run, team)
 
 
 class RayLauncher(ExitStack):
@@ -67,8 +65,13 @@ class RayLauncher(ExitStack):
 
 def train(dataset: PathLike, run: PathLike, *, always_ray: bool = False, **settings: Any) -> dict[str, Any]:
     """Train, or resume, a run. Returns what it writes to metrics.json."""
-    config, place, data = Config.of(settings), lasting(run, "RUN"), Dataset.open(dataset)
-    if not always_ray and (config.workers or place_on_this_machine(config).workers) == 1:
-        return run_job(data, place, config, InProcess())
+    config, place = Config.of(settings), lasting(run, "RUN")
+    with held_dataset(dataset) as data:
+        if not always_ray and (config.workers or place_on_this_machine(config).workers) == 1:
+            return run_job(data, place, config, InProcess())
+        return apart_from_caller(partial(_train_on_ray, data, place, config))
+
+
+def _train_on_ray(dataset: Dataset, run: Location, config: Config) -> dict[str, Any]:
     with RayLauncher() as launcher:
-        return run_job(data, place, config, launcher)
+        return run_job(dataset, run, config, launcher)

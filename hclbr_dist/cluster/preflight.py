@@ -14,10 +14,11 @@ from data_prep.dataset import MANIFEST, Dataset
 from data_prep.errors import InputError
 from data_prep.options import SynthOptions
 from data_prep.prepare import prepare
-from data_prep.storage import PathLike
+from data_prep.storage import Location, PathLike
 from data_prep.synth import synth
 from hclbr_dist.cluster.capacity import live_devices
 from hclbr_dist.cluster.connection import lasting, on_a_cluster
+from hclbr_dist.cluster.isolation import apart_from_caller
 from hclbr_dist.cluster.launch import RayLauncher, require_shared
 from hclbr_dist.config import Config
 from hclbr_dist.graph.inference import Inference
@@ -99,6 +100,10 @@ def check(storage: PathLike, **settings: Any) -> list[Outcome]:
     """Each check's name, whether it passed, and what it found. `storage` is where runs will be kept."""
     folder = lasting(storage, "STORAGE") / f"hclbr-check-{uuid.uuid4().hex[:8]}"
     config = Config.of({"fanouts": [2**31 - 1], "precision": "float32", "batch_size": 64, "max_failures": 0} | settings)
+    return apart_from_caller(partial(_check, folder, config))
+
+
+def _check(folder: Location, config: Config) -> list[Outcome]:
     try:
         with RayLauncher() as launcher, tempfile.TemporaryDirectory(prefix="hclbr-") as scratch:
             placed = launcher.place(config)

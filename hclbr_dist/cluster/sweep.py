@@ -13,13 +13,15 @@ import yaml
 
 from data_prep.dataset import Dataset
 from data_prep.errors import Diverged, InputError, Pruned
+from data_prep.generations import held_dataset
+from data_prep.lock import LOCK, locked
+from data_prep.options import plain_value
 from data_prep.storage import Location, PathLike
 from hclbr_dist.cluster.capacity import node_types, place_on
 from hclbr_dist.cluster.connection import connected, lasting
+from hclbr_dist.cluster.isolation import apart_from_caller
 from hclbr_dist.config import Config
 from hclbr_dist.ranking.metrics import DECIDING
-from hclbr_dist.store.arrays import remove_downloads
-from hclbr_dist.store.lock import LOCK, locked
 from hclbr_dist.store.run import Run
 from hclbr_dist.training.job import InProcess, run_job
 
@@ -79,7 +81,6 @@ def _quiet_at_exit(trial: Callable[[dict[str, int]], None]) -> type:
     class Trial(function_trainable):
         def cleanup(self) -> None:
             super().cleanup()
-            remove_downloads()
             # Ray now sends SIGTERM. Its handler would raise SystemExit anywhere, at times with a printed traceback.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
@@ -125,7 +126,16 @@ def sweep(
     dataset: PathLike, out: PathLike, grid: dict[str, Any] | None = None, trials: int = 12, **settings: Any
 ) -> list[dict[str, Any]]:
     """Train one RUN in `out` for each point, and save the best one's settings. Returns the trials, best first."""
-    data, folder, base = Dataset.open(dataset), lasting(out, "OUT"), Config.of(settings)
+    with held_dataset(dataset) as data:
+        return apart_from_caller(
+            partial(_sweep, data, lasting(out, "OUT"), *map(plain_value, (grid, trials, settings)))
+        )
+
+
+def _sweep(
+    data: Dataset, folder: Location, grid: dict[str, Any] | None, trials: int, settings: dict[str, Any]
+) -> list[dict[str, Any]]:
+    base = Config.of(settings)
     if (base.workers or 1) > 1:
         raise InputError("Each trial of a sweep has one worker, and trials run side by side. Remove `workers`.")
     points = draw_points(PAPER_GRID if grid is None else grid, trials, base.seed)

@@ -7,7 +7,7 @@ from data_prep.errors import InputError
 from hclbr_dist.config import Config
 from hclbr_dist.graph.shards import Shard
 from hclbr_dist.model.losses import Batch, Members
-from hclbr_dist.ops.lanes import kernel
+from hclbr_dist.ops.compiling import kernel
 from hclbr_dist.ops.lists import Lists, contains, distinct, first_at_least, key_of, mix
 from hclbr_dist.sharding.team import Team
 

@@ -1,12 +1,13 @@
 """DGL, imported so that it works on current torch and samples repeatably."""
 
-import os
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import torch
+
+from data_prep.tasks import environment_defaults
 
 
 @cache
@@ -17,12 +18,12 @@ def planning_thread() -> ThreadPoolExecutor:
 
 @cache
 def import_dgl() -> types.ModuleType:
-    # Without this, DGL writes a settings file to the home folder.
-    os.environ.setdefault("DGLBACKEND", "pytorch")
     # GraphBolt is built against torch 2.2 and older and fails to load on any later one. The core library
     # does not use it.
     sys.modules.setdefault("dgl.graphbolt", types.ModuleType("dgl.graphbolt"))
-    import dgl
+    # Without this, DGL writes a settings file to the home folder.
+    with environment_defaults({"DGLBACKEND": "pytorch"}):
+        import dgl
 
     # A seed repeats only on the same random stream, and DGL hands streams to threads in order of first use.
     # So the planning thread takes the first, and samples with no helpers.

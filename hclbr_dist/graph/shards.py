@@ -18,7 +18,6 @@ GRAPHS = {
     "item_view": ("user_item", "item_user"),
     "pooling": ("bundle_item",),
 }
-TRAINING, EVERYTHING = (Split.TRAIN,), tuple(Split)
 
 
 @dataclass

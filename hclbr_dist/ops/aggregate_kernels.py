@@ -3,7 +3,8 @@
 import numpy as np
 from numba import prange
 
-from hclbr_dist.ops.lanes import kernel, load, masked, prefetch, store, total, zeros
+from hclbr_dist.ops.compiling import kernel
+from hclbr_dist.ops.lanes import load, masked, prefetch, store, total, zeros
 
 # Threads take turns at runs of rows, which evens out their degrees.
 RUN = 64
@@ -54,6 +55,10 @@ def _forward(
 
 @kernel(parallel=True)
 def forward(arguments: tuple, threads: int) -> None:
+    if threads == 1:
+        # Without OpenMP, so that a forked process can serve.
+        _forward(*arguments, np.int64(0), threads)
+        return
     for thread in prange(threads):
         _forward(*arguments, np.int64(thread), threads)
 

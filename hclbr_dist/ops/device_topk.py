@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -33,11 +34,14 @@ def _top_of_tile(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return places.gather(1, best), candidates.gather(1, best)
 
 
-def top_rows(users: Tensor, bundles: Tensor, k: int, known: Lists) -> tuple[Tensor, Tensor]:
-    """Each user's best k rows of `bundles` outside `known`, and their scores, which are -inf where none is left."""
+def top_rows(
+    users: Tensor, bundles: Tensor, k: int, known: Lists, allowed: np.ndarray | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each user's best k `allowed` rows outside `known`, and their scores, which are -inf where none is left."""
     users, offsets = users.to(bundles.device, non_blocking=True), offsets_of(known.lengths)
     owners, known_rows = known.pairs()
     hidden = upload(owners * len(bundles) + known_rows, bundles.device)
+    barred = None if allowed is None else upload(np.flatnonzero(~allowed), bundles.device)
     # A candidate's place and key take several times a score's room.
     step = max(1, SCORES_AT_ONCE // (len(bundles) + 12 * min(k * GROUP, len(bundles))))
     found = []
@@ -45,6 +49,8 @@ def top_rows(users: Tensor, bundles: Tensor, k: int, known: Lists) -> tuple[Tens
         scores = users[first : first + step] @ bundles.T
         own = hidden[offsets[first] : offsets[first + len(scores)]]
         scores.view(-1).index_fill_(0, own - first * len(bundles), -math.inf)
+        if barred is not None:
+            scores.index_fill_(1, barred, -math.inf)
         found.append(_top_of_tile(scores, k))
         del scores
     rows, scores = (torch.cat(parts) for parts in zip(*found, strict=True))

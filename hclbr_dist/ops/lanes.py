@@ -5,6 +5,7 @@ so that its width is part of its type, and arithmetic on rows becomes LLVM vecto
 """
 
 import operator
+import os
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -19,7 +20,8 @@ from numba.extending import intrinsic, models, overload, register_model
 
 # torch's own OpenMP threads then run the kernels, and do not spin beside a second pool.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
-kernel = partial(numba.njit, cache=True, nogil=True, error_model="numpy")
+# OpenMP's threads do not survive a fork, and a child would wait for them for ever. With one thread it needs none.
+os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
 
 _FLOAT, _INT16, _INT32 = ir.FloatType(), ir.IntType(16), ir.IntType(32)
 # No reordering of sums: it may differ between two compilations, and a resumed run must repeat exactly.

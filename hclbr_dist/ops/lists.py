@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from data_prep.sets import among, sorted_set
-from hclbr_dist.ops.lanes import kernel
+from hclbr_dist.ops.compiling import kernel
 
 
 class Lists(NamedTuple):

@@ -8,7 +8,8 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from hclbr_dist.ops.lanes import kernel, load, power_of_two, records, store, thread_count, total, zeros
+from hclbr_dist.ops.compiling import kernel
+from hclbr_dist.ops.lanes import load, power_of_two, records, store, thread_count, total, zeros
 from hclbr_dist.ops.rows import Indices, Picked, Rows, as_tensor, empty, take
 
 # Products are padded to a multiple of this: oneDNN compiles a kernel for every new shape.

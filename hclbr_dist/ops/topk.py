@@ -5,8 +5,9 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from hclbr_dist.ops.compiling import kernel
 from hclbr_dist.ops.device_topk import top_rows
-from hclbr_dist.ops.lanes import kernel, largest, load, records, thread_count
+from hclbr_dist.ops.lanes import largest, load, records, thread_count
 from hclbr_dist.ops.lists import Lists, contains
 from hclbr_dist.ops.rows import has_kernels
 
@@ -24,40 +25,33 @@ def listed(ranked: np.ndarray) -> Lists:
     return Lists.from_lengths(filled.sum(1), ranked[filled])
 
 
-def top_k(users: Tensor, bundles: Tensor, k: int, known: Lists, numbers: np.ndarray | None = None) -> Ranked:
-    """Each user's best k bundles outside their sorted `known` list, and the scores.
+def top_k(users: Tensor, bundles: Tensor, k: int, known: Lists, allowed: np.ndarray | None = None) -> Ranked:
+    """Each user's best k `allowed` bundles outside their sorted `known` list, and the scores.
 
-    `numbers`, ascending, names the rows of `bundles`. Places that cannot be filled hold NOTHING. The
-    work is done on the device that holds `bundles`.
+    Places that cannot be filled hold NOTHING. The work is done on the device that holds `bundles`.
     """
-    numbers = np.arange(len(bundles), dtype=np.int32) if numbers is None else numbers
     if not has_kernels(bundles.device) and len(users) and len(bundles):
-        return _top_k_on_device(users, bundles, k, known, numbers)
+        rows, scores = (found.cpu().numpy() for found in top_rows(users, bundles, k, known, allowed))
+        return np.where(scores > -np.inf, rows, NOTHING).astype(np.int32), scores
+    numbers = np.arange(len(bundles), dtype=np.int32)
+    # Where most are allowed, all are scored and the rest passed over. Where few are, a tile gathers its own.
+    if gathers := allowed is not None and 2 * np.count_nonzero(allowed) < len(allowed):
+        numbers = numbers[allowed]
+    elif allowed is not None:
+        numbers[~allowed] = NOTHING
     best, scores = unranked(len(users), k)
-    buffer = torch.zeros(min(SCORES_PER_TILE, len(users) * len(bundles)) // LANES * LANES + 2 * LANES)
+    buffer = torch.zeros(min(SCORES_PER_TILE, len(users) * len(numbers)) // LANES * LANES + 2 * LANES)
     for first in range(0, len(users), USERS_PER_TILE):
         some = slice(first, first + USERS_PER_TILE)
         count = len(best[some])
-        width = SCORES_PER_TILE // count // LANES * LANES
-        for start in range(0, len(bundles), width):
-            part = bundles[start : start + width]
-            tile = buffer[: count * len(part)].view(count, len(part))
-            torch.mm(users[some], part.T, out=tile)
-            arguments = (
-                buffer.numpy(),
-                records(buffer, LANES),
-                numbers[start : start + width],
-                *known.take(some),
-            )
-            _merge((*arguments, best[some], scores[some]), thread_count())
+        width = SCORES_PER_TILE // (USERS_PER_TILE if gathers else count) // LANES * LANES
+        for start in range(0, len(numbers), width):
+            own = numbers[start : start + width]
+            part = bundles.index_select(0, torch.from_numpy(own)) if gathers else bundles[start : start + width]
+            torch.mm(users[some], part.T, out=buffer[: count * len(part)].view(count, len(part)))
+            arguments = (buffer.numpy(), records(buffer, LANES), own, *known.take(some))
+            _merge((*arguments, best[some], scores[some]), min(thread_count(), count))
     return best, scores
-
-
-def _top_k_on_device(users: Tensor, bundles: Tensor, k: int, known: Lists, numbers: np.ndarray) -> Ranked:
-    rows_of = np.full(max(numbers[-1], known.packed().values.max(initial=0)) + 1, NOTHING)
-    rows_of[numbers] = np.arange(len(numbers))
-    rows, scores = (found.cpu().numpy() for found in top_rows(users, bundles, k, known.renumbered(rows_of)))
-    return np.where(scores > -np.inf, numbers[rows], np.int32(NOTHING)), scores
 
 
 def top_k_of_lists(candidates: Lists, values: np.ndarray, k: int, known: Lists) -> Ranked:
@@ -107,12 +101,16 @@ def _merge_rows(
                 for at in range(max(first, group * LANES), min(first + width, (group + 1) * LANES)):
                     if tile[at] > own_scores[-1]:
                         number = numbers[at - first]
-                        if not contains(known, known_starts[user], known_ends[user], number):
+                        if number != NOTHING and not contains(known, known_starts[user], known_ends[user], number):
                             offer(own_best, own_scores, number, tile[at])
 
 
 @kernel(parallel=True)
 def _merge(arguments: tuple, threads: int) -> None:
+    if threads == 1:
+        # Without OpenMP, so that a forked process can serve.
+        _merge_rows(*arguments, np.int64(0), threads)
+        return
     for thread in prange(threads):
         _merge_rows(*arguments, np.int64(thread), threads)
 

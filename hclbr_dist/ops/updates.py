@@ -8,8 +8,9 @@ from numba import prange
 from torch import Tensor
 from torch.optim.adam import adam as torch_adam
 
+from hclbr_dist.ops.compiling import kernel
 from hclbr_dist.ops.device_blocks import Bags
-from hclbr_dist.ops.lanes import kernel, load, prefetch, records, root, store, thread_count, total, zeros
+from hclbr_dist.ops.lanes import load, prefetch, records, root, store, thread_count, total, zeros
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ops.rows import has_kernels, take
 

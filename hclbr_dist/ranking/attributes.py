@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from data_prep.reading.values import plain
-from data_prep.storage import Location
+from data_prep.parquet import StoredParquet
+from data_prep.reading.arrays import plain
+from data_prep.reading.attributes import as_attribute
 
 ROWS_SAMPLED = 100_000
 QUANTILES = 4
@@ -21,7 +21,9 @@ _NEVER_AUTOMATIC = {"number", "title", "profit", "available_from", "available_to
 
 
 def _text(column: pa.Array) -> pa.Array:
-    return pc.utf8_lower(pc.utf8_trim_whitespace(plain(column).cast(pa.string())))
+    attribute = as_attribute(plain(column))
+    text = pa.nulls(len(column), pa.string()) if attribute is None else attribute.cast(pa.string())
+    return pc.utf8_lower(pc.utf8_trim_whitespace(text))
 
 
 def _numbers(column: pa.Array) -> np.ndarray:
@@ -68,7 +70,7 @@ class Grouping:
     combinations: list[list[int]]
 
     @classmethod
-    def fit(cls, file: Location | None, chosen: Sequence[str] | None) -> "Grouping":
+    def fit(cls, file: StoredParquet | None, chosen: Sequence[str] | None) -> "Grouping":
         """Use the `chosen` columns, or as many with few values as leave the groups well filled."""
         sample = next(_batches(file), None)
         if sample is None:
@@ -120,13 +122,14 @@ class Grouping:
         groups = np.select([exact.any(1), fits.any(1)], [exact.argmax(1), fits.argmax(1)], len(self) - 1)
         return groups[places].astype(np.int16)
 
-    def assign_all(self, file: Location | None, count: int) -> np.ndarray:
+    def assign_all(self, file: StoredParquet | None, count: int) -> np.ndarray:
         groups = np.full(count, len(self) - 1, np.int16)
         for rows in _batches(file, ["number", *(bins.column for bins in self.bins)]) if self.bins else ():
             groups[rows["number"].to_numpy()] = self.assign(rows)
         return groups
 
 
-def _batches(file: Location | None, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+def _batches(file: StoredParquet | None, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
     if file:
-        yield from pq.ParquetFile(file.open()).iter_batches(ROWS_SAMPLED, columns=columns)
+        with file.reading() as parquet:
+            yield from parquet.iter_batches(ROWS_SAMPLED, columns=columns)

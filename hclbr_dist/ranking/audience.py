@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from scipy import sparse
 from torch import Tensor
 
-from data_prep.idmap import UNKNOWN
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ops.topk import Ranked
 
@@ -30,30 +28,11 @@ class Audience:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    @classmethod
-    def joined(cls, first: "Audience", second: "Audience") -> "Audience":
-        numbers, cliques = (
-            np.concatenate([getattr(first, name), getattr(second, name)]) for name in ("numbers", "cliques")
-        )
-        bundles, items, hidden = (
-            Lists.joined([getattr(first, name), getattr(second, name)]) for name in ("bundles", "items", "hidden")
-        )
-        vectors = (
-            None if first.vectors is None or second.vectors is None else torch.cat([first.vectors, second.vectors])
-        )
-        return cls(numbers, bundles, items, cliques, vectors, hidden)
-
     def take(self, rows: np.ndarray) -> "Audience":
         vectors = None if self.vectors is None else self.vectors[rows]
         bundles, items, hidden = (lists.take(rows) for lists in (self.bundles, self.items, self.hidden))
         nearest = self.nearest and (self.nearest[0][rows], self.nearest[1][rows])
         return Audience(self.numbers[rows], bundles, items, self.cliques[rows], vectors, hidden, nearest)
-
-    def forgetting(self, new: np.ndarray, their_cliques: np.ndarray) -> "Audience":
-        """The same audience, but with no history for those marked `new`."""
-        bundles, items = (own._replace(ends=np.where(new, own.starts, own.ends)) for own in (self.bundles, self.items))
-        numbers, cliques = np.where(new, UNKNOWN, self.numbers), np.where(new, their_cliques, self.cliques)
-        return Audience(numbers, bundles, items, cliques, self.vectors, bundles)
 
 
 def as_sparse(lists: Lists, columns: int, weights: np.ndarray | None = None) -> sparse.csr_array:

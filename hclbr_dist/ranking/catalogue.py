@@ -1,27 +1,34 @@
 """A model's own copy of the IDs and attributes, so that it serves without its dataset."""
 
+import copy
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
+from data_prep.checksums import file_checksum
 from data_prep.dataset import KINDS, Dataset, attribute_file, id_file
-from data_prep.errors import InputError, suggestion
+from data_prep.errors import Damaged, InputError, suggestion
 from data_prep.idmap import UNKNOWN, IdMap
-from data_prep.reading.values import parse_moment
-from data_prep.sets import sorted_set
+from data_prep.parquet import StoredParquet
+from data_prep.reading.amounts import as_amounts
+from data_prep.reading.arrays import as_column
+from data_prep.reading.columns import tidy
+from data_prep.reading.origin import Origin
+from data_prep.reading.timestamps import read_timestamps
+from data_prep.sets import all_below, sorted_set
 from data_prep.storage import Location
 from hclbr_dist.config import Config
 from hclbr_dist.ranking.attributes import Grouping
 from hclbr_dist.sharding.team import Team
-from hclbr_dist.store.arrays import Arrays, ArrayWriter
+from hclbr_dist.store.arrays import INDEX, Arrays, ArrayWriter
 
 Id = str | int
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
+_SEPARATORS = re.compile(r"\s*[,;|\s]\s*")
 
 
 def check_cecf_columns(dataset: Dataset, config: Config) -> None:
@@ -30,38 +37,51 @@ def check_cecf_columns(dataset: Dataset, config: Config) -> None:
         raise InputError(f"cecf_columns: {dataset.location} has no attribute {name}. {suggestion(name, available)}")
 
 
+def _key(file: Location) -> str:
+    return f"{file.parent.name}/{file.name}"
+
+
 def write_catalogue(folder: Location, dataset: Dataset, config: Config, team: Team) -> None:
     """Of users' attributes, only each one's clique is kept."""
-    writer, groupings = ArrayWriter(folder / "groups", team), {}
+    writer, groupings, checksums = ArrayWriter(folder / "groups", team), {}, {}
     for kind in KINDS[team.rank :: team.size]:
-        id_file(dataset.folder, kind).copy_to(id_file(folder, kind))
         file = attribute_file(dataset.folder, kind) if kind in dataset.manifest["attributes"] else None
-        grouping = Grouping.fit(file, config.cecf_columns)
+        stored = dataset.parquet(file) if file else None
+        grouping = Grouping.fit(stored, config.cecf_columns)
         groupings[kind] = grouping.to_json()
-        writer.add(kind, grouping.assign_all(file, dataset.counts[kind]))
-        if file and kind != "user":
-            file.copy_to(attribute_file(folder, kind))
+        writer.add(kind, grouping.assign_all(stored, dataset.counts[kind]))
+        for file_of in (id_file, attribute_file)[: 2 if file and kind != "user" else 1]:
+            (original := file_of(dataset.folder, kind)).copy_to(own := file_of(folder, kind))
+            own.sync()
+            checksums[_key(own)] = file_checksum(own)
+            if dataset.checksum(original) not in (None, checksums[_key(own)]):
+                raise Damaged(original)
     facts = {name: dataset.manifest[name] for name in ("counts", "integer_ids", "attributes")}
-    writer.finish(facts | {"groupings": {kind: g for part in team.gather(groupings) for kind, g in part.items()}})
-
-
-def as_text(ids: Id | Iterable[Any]) -> list[str]:
-    ids = [ids] if isinstance(ids, str | int) else ids
-    return [str(int(one) if isinstance(one, float) and one.is_integer() else one) for one in ids]
+    for name, own_part in (("groupings", groupings), ("checksums", checksums)):
+        facts[name] = {key: value for part in team.gather(own_part) for key, value in part.items()}
+    writer.finish(facts)
 
 
 class Catalogue:
     def __init__(self, folder: Location) -> None:
         stored = Arrays(folder / "groups")
-        self.counts: dict[str, int] = stored.facts["counts"]
-        self.integer_ids: list[str] = stored.facts["integer_ids"]
-        self.ids = {kind: IdMap(id_file(folder, kind)) for kind in KINDS}
-        self.groupings = {kind: Grouping.from_json(stored.facts["groupings"][kind]) for kind in KINDS}
-        self.groups = {kind: stored.whole(kind) for kind in KINDS}
+
+        def verified(file: Location) -> StoredParquet:
+            return StoredParquet(file, stored.facts.get("checksums", {}).get(_key(file)))
+
+        try:
+            self.counts: dict[str, int] = {kind: stored.facts["counts"][kind] for kind in KINDS}
+            self.integer_ids: list[str] = stored.facts["integer_ids"]
+            self.attribute_names: dict[str, list[str]] = stored.facts["attributes"]
+            self.groupings = {kind: Grouping.from_json(stored.facts["groupings"][kind]) for kind in KINDS}
+        except (KeyError, TypeError) as error:
+            raise Damaged(stored.folder / INDEX) from error
+        self.ids = {kind: IdMap(verified(id_file(folder, kind)), self.counts[kind]) for kind in KINDS}
+        self.groups = {kind: stored.numbers(kind, self.counts[kind], len(self.groupings[kind])) for kind in KINDS}
         self.has_demographics = len(self.groupings["user"]) > 1
-        described = stored.facts["attributes"].keys() - {"user"}
-        self._files = {kind: pq.ParquetFile(attribute_file(folder, kind).open()) for kind in described}
-        self._read: dict[tuple[str, str], Any] = {}
+        self._files = {kind: verified(attribute_file(folder, kind)) for kind in self.attribute_names if kind != "user"}
+        self._columns: dict[tuple[str, str], pa.Array] = {}
+        self._values: dict[tuple[str, str], np.ndarray] = {}
         # Bundles added since training, whose numbers follow the others', and their attributes.
         self._added: dict[str, Mapping[str, Any]] = {}
 
@@ -76,18 +96,26 @@ class Catalogue:
             numbers[list(respelt)] = self.ids[kind].numbers(list(respelt.values()))
         return numbers
 
-    def known(self, kind: str, ids: Iterable[Id]) -> np.ndarray:
-        """The sorted numbers of those IDs that are known. If none is, their format must be wrong."""
-        text = as_text(ids)
-        numbers = sorted_set(self.numbers(kind, text))
-        if numbers.tolist() == [UNKNOWN]:
-            raise InputError(
-                f"None of the {kind} IDs {text[:3]} is known, but {self.examples(kind)} are. Check their format."
-            )
-        return numbers[numbers != UNKNOWN]
+    def several_in_one(self, kind: str, unknown: Sequence[str]) -> dict[str, list[str]]:
+        """Those of some unknown IDs, such as `b9,b15`, that are mostly known ones written together."""
+        lists = {one: _SEPARATORS.split(one.strip("[] ")) for one in unknown if _SEPARATORS.search(one)}
+        if not (lists := {one: [part.strip("'\"") for part in parts if part] for one, parts in lists.items()}):
+            return {}
+        parts = [part for parts in lists.values() for part in parts]
+        known = {part for part, number in zip(parts, self.numbers(kind, parts), strict=True) if number != UNKNOWN}
+        return {one: parts for one, parts in lists.items() if 2 * sum(map(known.__contains__, parts)) > len(parts)}
 
-    def examples(self, kind: str) -> str:
-        return f"IDs like {self.ids[kind].ids(np.arange(min(3, self.counts[kind]))).to_pylist()}"
+    def look_up(self, kind: str, ids: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+        """The sorted numbers of the known IDs in a list, and the unknown IDs."""
+        numbers = self.numbers(kind, ids)
+        unknown = [ids[at] for at in np.flatnonzero(numbers == UNKNOWN).tolist()]
+        if several := self.several_in_one(kind, unknown):
+            more, also_unknown = self.look_up(kind, [part for parts in several.values() for part in parts])
+            numbers, unknown = np.append(numbers, more), [one for one in unknown if one not in several] + also_unknown
+        return sorted_set(numbers[numbers != UNKNOWN]), unknown
+
+    def examples(self, kind: str) -> list[str]:
+        return self.ids[kind].ids(np.arange(min(3, self.counts[kind]))).to_pylist()
 
     def ids_of(self, kind: str, numbers: np.ndarray) -> pa.Array:
         """IDs in the type that the source gave them."""
@@ -97,42 +125,56 @@ class Catalogue:
             ids = pc.if_else(numbers < count, ids, pa.array(list(self._added)).take(np.maximum(numbers - count, 0)))
         return ids.cast(pa.int64()) if kind in self.integer_ids else ids
 
-    def add_bundles(self, ids: list[str], attributes: list[Mapping[str, Any]]) -> None:
+    def with_bundles(self, ids: list[str], attributes: list[Mapping[str, Any]]) -> "Catalogue":
         for one, number in zip(ids, self.numbers("bundle", ids), strict=True):
             if number != UNKNOWN or len(set(ids)) < len(ids):
                 raise InputError(f"Bundle {one!r} exists already. Give the new one another ID.")
-        attributes = [{name: self._typed(name, value) for name, value in given.items()} for given in attributes]
+        typed = [{tidy(name): self._typed(tidy(name), value) for name, value in own.items()} for own in attributes]
+        wider = self.with_unnamed_bundles(len(ids))
         if not all(re.fullmatch(r"0|-?[1-9]\d{0,17}", one) for one in ids):
-            self.integer_ids = [kind for kind in self.integer_ids if kind != "bundle"]
-        self._added |= dict(zip(ids, attributes, strict=True))
-        self._read.clear()
+            wider.integer_ids = [kind for kind in self.integer_ids if kind != "bundle"]
+        wider._added = self._added | dict(zip(ids, typed, strict=True))
+        return wider
+
+    def with_unnamed_bundles(self, count: int) -> "Catalogue":
+        """For scoring, which needs no IDs."""
+        wider, no_group = copy.copy(self), len(self.groupings["bundle"]) - 1
+        wider.groups = self.groups | {"bundle": np.pad(self.groups["bundle"], (0, count), constant_values=no_group)}
+        wider._columns, wider._values = {}, {}
+        return wider
 
     def _typed(self, name: str, value: Any) -> Any:
         """An added bundle's attribute, in the type that the others have."""
         if (column := self.column("bundle", name)) is None:
             raise InputError(f"The model's bundles have no {name}, so a new one cannot. Leave it out.")
-        if pa.types.is_timestamp(column.type) and value is not None:
-            return parse_moment(str(value), name)
+        given = as_column([value])
+        if pa.types.is_timestamp(column.type):
+            return read_timestamps(given, name, Origin(name))[0].as_py()
         try:
-            return pa.scalar(value).cast(column.type).as_py()
+            return (as_amounts(given, name) if name in ("price", "profit") else given).cast(column.type)[0].as_py()
         except pa.ArrowException as error:
             raise InputError(f"{name}={value!r} is not like the other bundles'. Give a {column.type}.") from error
 
     def column(self, kind: str, name: str) -> pa.Array | None:
         """An attribute of every bundle or item, by number, if the data had it."""
-        if kind not in self._files or name not in self._files[kind].schema_arrow.names:
+        if kind not in self._files or name not in self.attribute_names[kind]:
             return None
-        if (kind, name) not in self._read:
-            table, rows = self._files[kind].read(["number", name]), np.full(self.counts[kind], -1)
-            rows[table["number"].to_numpy()] = np.arange(len(table))
-            stored = table[name].combine_chunks().take(pa.array(rows, mask=rows < 0))
-            added = [attributes.get(name) for attributes in self._added.values() if kind == "bundle"]
-            self._read[kind, name] = pa.concat_arrays([stored, pa.array(added, stored.type)])
-        return self._read[kind, name]
+        if (kind, name) not in self._columns:
+            with self._files[kind].reading() as file:
+                table, rows = file.read(["number", name], use_threads=False), np.full(self.counts[kind], -1)
+                numbers, stored = table["number"].to_numpy(), table[name].combine_chunks()
+            if not all_below(numbers, len(rows)):
+                raise Damaged(self._files[kind].location)
+            rows[numbers] = np.arange(len(table))
+            added = pa.array([own.get(name) for own in self._added.values() if kind == "bundle"], stored.type)
+            self._columns[kind, name] = pa.concat_arrays([stored.take(pa.array(rows, mask=rows < 0)), added])
+        return self._columns[kind, name]
 
     def values(self, kind: str, name: str) -> np.ndarray | None:
-        """An amount, or a moment in microseconds, with NaN where it is missing."""
-        if (column := self.column(kind, name)) is None:
-            return None
-        numbers = column.cast(pa.int64()) if pa.types.is_timestamp(column.type) else column
-        return numbers.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        """An amount, or a timestamp in microseconds, with NaN where it is missing."""
+        if (kind, name) not in self._values:
+            if (column := self.column(kind, name)) is None:
+                return None
+            numbers = column.cast(pa.int64()) if pa.types.is_timestamp(column.type) else column
+            self._values[kind, name] = numbers.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        return self._values[kind, name]

@@ -71,7 +71,8 @@ class _Trial:
     def cross_fit(self, warm: np.ndarray, scorer: Scorer, earlier: Scorer) -> Scorer:
         """Fit the reranker, and rank for each user with weights that never saw their pairs."""
         folds = [np.flatnonzero(warm & (self.audience.numbers % FOLDS == fold)) for fold in range(FOLDS)]
-        signals = candidates_for(self.shelf, self.audience.take(np.arange(0)), POOL).signals
+        layout = candidates_for(self.shelf, self.audience.take(np.arange(0)), POOL)
+        scorer = replace(scorer, gates=layout.gate_names, features=layout.feature_names)
         # Some users' demographics are hidden, so that it also learns to rank for new users who give none.
         hide = uniform(self.audience.numbers, salt_for("hiding demographics")) < UNDESCRIBED_SHARE
         taught = replace(self.audience, cliques=np.where(hide, self.shelf.state.no_clique, self.audience.cliques))
@@ -85,13 +86,13 @@ class _Trial:
                     for part in parts
                 ]
             )
-        whole, apart = fit_reranker(examples, len(signals), self.team, earlier.weights)
+        whole, apart = fit_reranker(examples, self.team, earlier.weights_for(layout, missing=np.nan))
         del examples
         products, scores = self.ranked["reranker"] = unranked(len(self.audience), POOL)
         for rows, weights in zip(folds, apart, strict=True):
             held_apart = replace(scorer.only("reranker"), weights=weights.tolist())
             products[rows], scores[rows], _ = held_apart.rank(self.shelf, self.audience.take(rows), POOL)
-        return replace(scorer, weights=whole.tolist(), signals=signals)
+        return replace(scorer, weights=whole.tolist())
 
 
 def choose(

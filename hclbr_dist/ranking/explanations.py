@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ranking.audience import Audience
-from hclbr_dist.ranking.features import candidates_for
+from hclbr_dist.ranking.features import candidates_for, signal_of
 from hclbr_dist.ranking.scorer import Scorer
 from hclbr_dist.ranking.state import Shelf
 
@@ -36,7 +36,9 @@ def contributions(
         order = np.argsort(keys)
         found = order[np.searchsorted(keys[order], np.searchsorted(reranked, users[rows]) << 32 | bundles[rows])]
         for signal, values in zip(
-            scorer.signals, candidates.contributions(np.array(scorer.weights, np.float32))[found].T, strict=True
+            map(signal_of, candidates.feature_names),
+            candidates.contributions(scorer.weights_for(candidates))[found].T,
+            strict=True,
         ):
             added.setdefault(signal, np.zeros(len(users), np.float32))[rows] += values
     return added

@@ -14,23 +14,29 @@ from hclbr_dist.ranking.state import Shelf, State
 from hclbr_dist.ranking.walks import SIGNALS, walk
 
 FROM_POPULARITY = 15
+VIEWS = ("bundle_view", "item_view")
 
 
 @dataclass
 class Candidates:
     bundles: Lists
-    # A row for each candidate, and the signal that each column comes from.
+    # A row for each candidate. A column's name is its signal's, a dot, and its own.
     features: np.ndarray
-    signals: list[str]
+    feature_names: list[str]
     # Every feature has one weight for each gate: always, short histories, bundles that nobody has, and, where
     # there are demographics, users without any.
     gates: np.ndarray
+    gate_names: list[str]
 
     def contributions(self, weights: np.ndarray) -> np.ndarray:
         return (self.gates @ weights) * self.features
 
     def scores(self, weights: np.ndarray) -> np.ndarray:
         return np.einsum("ij,ij->i", self.features @ weights.T, self.gates)
+
+
+def signal_of(feature: str) -> str:
+    return feature.partition(".")[0]
 
 
 def _seeds(shelf: Shelf, audience: Audience, k: int) -> np.ndarray:
@@ -59,23 +65,33 @@ def candidates_for(shelf: Shelf, audience: Audience, k: int) -> Candidates:
     users, bundles = lists.pairs()
     users = users.astype(np.int32)
     fame = np.log1p(state.popularity["bundle"][bundles])
-    columns = [("embeddings", scores) for scores in _view_scores(state, audience, users, bundles)]
-    columns += [("embeddings", scores * fame) for _, scores in columns]
-    columns += [("popularity", fame), ("popularity", fame * fame), ("popularity", fame == 0)]
+    views = dict(zip(VIEWS, _view_scores(state, audience, users, bundles), strict=False))
+    columns = {f"embeddings.{view}": scores for view, scores in views.items()}
+    columns |= {f"embeddings.{view}_by_popularity": scores * fame for view, scores in views.items()}
+    columns |= {"popularity.log": fame, "popularity.log_squared": fame * fame, "popularity.none": fame == 0}
     if "recent" in state.popularity:
-        columns.append(("recent_popularity", np.log1p(state.popularity["recent"][bundles])))
+        columns["recent_popularity.log"] = np.log1p(state.popularity["recent"][bundles])
     size = np.log1p(state.links.bundle_item.take(bundles).lengths, dtype=np.float32)
-    columns += [("bundle_size", size), ("bundle_size", size * size)]
+    columns |= {"bundle_size.log": size, "bundle_size.log_squared": size * size}
     for signal, values, peak in zip(SIGNALS, walked[found != NOTHING].T.copy(), peaks.T, strict=True):
         relative = np.minimum(values / np.maximum(peak, 1e-20)[users], 1)
-        columns += [(signal, relative), (signal, np.sqrt(relative)), (signal, np.sqrt(values))]
-    gates = [np.ones(len(users), np.float32), ((1 + audience.bundles.lengths) ** -0.5)[users], fame == 0]
+        forms = {"relative": relative, "relative_root": np.sqrt(relative), "root": np.sqrt(values)}
+        columns |= {f"{signal}.{form}": column for form, column in forms.items()}
+    gates = {
+        "always": np.ones(len(users), np.float32),
+        "short_history": ((1 + audience.bundles.lengths) ** -0.5)[users],
+        "no_buyers": fame == 0,
+    }
     if state.catalogue.has_demographics:
         model, described = state.cecf(), state.in_clique(audience)[users]
         inside = model.inside(audience.numbers, audience.bundles, audience.cliques)
-        habit = model.spread(model.habit, audience.cliques[users], bundles)
-        for chance in (model.probability(inside, audience.cliques, users, bundles), habit):
-            columns.append(("cecf", np.log1p(chance * len(shelf.allowed)) * described))
-        gates.append(~described)
-    features = np.array([values for _, values in columns], np.float32).T
-    return Candidates(lists, features, [signal for signal, _ in columns], np.array(gates, np.float32).T)
+        chances = {
+            "probability": model.probability(inside, audience.cliques, users, bundles),
+            "habit": model.spread(model.habit, audience.cliques[users], bundles),
+        }
+        columns |= {
+            f"cecf.{name}": np.log1p(chance * len(shelf.allowed)) * described for name, chance in chances.items()
+        }
+        gates["no_demographics"] = ~described
+    features, openings = (np.array(list(named.values()), np.float32).T for named in (columns, gates))
+    return Candidates(lists, features, list(columns), openings, list(gates))

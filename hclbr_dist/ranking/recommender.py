@@ -1,6 +1,5 @@
 """`Recommender`: recommendations in the user's own IDs."""
 
-import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,19 +10,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from data_prep.errors import InputError
+from data_prep.checksums import read_checked
+from data_prep.errors import Damaged, InputError
 from data_prep.idmap import UNKNOWN
+from data_prep.reading.arrays import as_column
 from data_prep.reading.columns import tidy
-from data_prep.reading.values import DAY, MICROSECONDS, parse_moment
+from data_prep.reading.id_lists import as_id_table, text_ids
 from data_prep.storage import PathLike
+from data_prep.tasks import thread_lock
 from hclbr_dist.config import RecommendOptions
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ops.topk import NOTHING
 from hclbr_dist.ranking import explanations
 from hclbr_dist.ranking.audience import Audience
-from hclbr_dist.ranking.catalogue import Id, as_text
+from hclbr_dist.ranking.catalogue import Catalogue, Id
+from hclbr_dist.ranking.filters import on_offer
 from hclbr_dist.ranking.scorer import Scorer
-from hclbr_dist.ranking.search import IndexSearch, uses_index
+from hclbr_dist.ranking.search import uses_index
 from hclbr_dist.ranking.simple import POOL
 from hclbr_dist.ranking.state import Shelf, State
 from hclbr_dist.ranking.strategy import choose_offer
@@ -31,30 +34,47 @@ from hclbr_dist.store.run import SCORER, Run
 
 # Fewer IDs than this may all be new.
 SMALLEST_CHECKED_AUDIENCE = 5
-USERS_TUNING_INDEX = 300
 USERS_PER_TABLE = 8192
+# A new bundle's items and attributes.
+_Additions = dict[str, tuple[list[str], dict[str, Any]]]
 
 
 class Recommender:
-    """A finished run's serving state. It needs no dataset, and reads users' rows as they are asked for."""
+    """A finished run's serving state. It needs no dataset, and reads users' rows as they are asked for.
 
-    def __init__(self, run: Run, state_name: str = "serving") -> None:
+    Threads may share one: a call works on the state that it began with. A pickle refers to the RUN.
+    """
+
+    def __init__(self, run: Run, state_name: str = "serving", added: _Additions | None = None) -> None:
         self.run, self.state = run, State(run.model_folder, state_name, run.config)
-        self.catalogue = self.state.catalogue
-        self.scorer = Scorer(**(run.model_folder / SCORER).read_json())
-        self._shelves: dict[str, Shelf] = {}
+        try:
+            self.scorer = Scorer.from_json(read_checked(run.model_folder / SCORER))
+        except KeyError as error:
+            raise Damaged(run.model_folder / SCORER) from error
+        self._state_name, self._adding = state_name, thread_lock()
+        self._added: _Additions = {}
+        self._shelves: dict[tuple[Any, ...], Shelf] = {}
+        if added:
+            self._add(added)
 
     @classmethod
     def load(cls, run: PathLike) -> "Recommender":
         return cls(Run.open(run))
 
-    def recommend(self, users: Id | Iterable[Id] | pa.Table, k: int = 20, **options: Any) -> pa.Table:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.run, self._state_name, self._added)
+
+    @property
+    def catalogue(self) -> Catalogue:
+        return self.state.catalogue
+
+    def recommend(self, users: Any, k: int = 20, **options: Any) -> pa.Table:
         """Up to k rows for each user. `options` are those of `hclbr recommend`.
 
-        `users` may be a table with a user_id column, whose other columns describe users that are new.
+        `users` is one ID, several, or a frame with a user_id column, whose other columns describe users that are new.
         """
-        settings, table = RecommendOptions(k, **options), as_user_table(users)
-        self.check_mostly_known(table["user_id"], settings)
+        settings, table = RecommendOptions(k, **options), as_id_table(users, "user", "users")
+        self.check_mostly_known(table, settings)
         return self.for_table(table, self.shelf(settings, len(table)), settings)
 
     def recommend_new(
@@ -67,87 +87,76 @@ class Recommender:
         k: int = 20,
         **options: Any,
     ) -> pa.Table:
-        """For a user whom training never saw: from any of their bundles, items and attributes, or nothing."""
-        settings = RecommendOptions(k, **options)
-        bought, owned = (
-            Lists.of([self.catalogue.known(kind, ids)]) for kind, ids in (("bundle", bundles), ("item", items))
+        """From bundles, items and attributes that training never saw, and the history of `user_id` if it has one."""
+        settings, user = RecommendOptions(k, **options), as_id_table([user_id], "user", "user_id")
+        state = (shelf := self.shelf(settings, 1)).state
+        events = (
+            Lists.of([state.catalogue.look_up(kind, _ids(given, kind))[0]])
+            for kind, given in (("bundle", bundles), ("item", items))
         )
-        described = pa.record_batch(
-            {"user_id": [user_id]} | {tidy(key): [value] for key, value in (demographics or {}).items()}
-        )
-        audience = self.state.new_users(bought, owned, self.catalogue.groupings["user"].assign(described))
-        return self._table(audience, described["user_id"], self.shelf(settings, 1), settings)
+        numbers = state.catalogue.numbers("user", text_ids(user, "user")) if len(user) else np.array([UNKNOWN])
+        audience = state.with_events(state.known_users(numbers), *events)
+        if described := {
+            tidy(name): as_column([value]) for name, value in dict(() if demographics is None else demographics).items()
+        }:
+            cliques = state.catalogue.groupings["user"].assign(pa.record_batch(described))
+            audience.cliques = np.where(cliques == state.no_clique, audience.cliques, cliques)
+        return self._table(audience, user["user_id"] if len(user) else pa.nulls(1), shelf, settings)
 
     def add_bundles(
         self, contents: Mapping[Id, Iterable[Id]], attributes: Mapping[Id, Mapping[str, Any]] | None = None
     ) -> None:
         """Offer bundles that training never saw, from their items. `attributes` may give titles, prices and profits."""
-        lists = Lists.of([self.catalogue.known("item", items) for items in contents.values()])
-        self.catalogue.add_bundles(as_text(contents), [(attributes or {}).get(bundle, {}) for bundle in contents])
-        self.state.add_bundles(lists)
-        self._shelves.clear()
+        ids, attributes = _ids(list(contents), "bundle"), attributes or {}
+        described = dict(zip(_ids(list(attributes), "bundle"), attributes.values(), strict=False))
+        if len(set(ids)) < len(contents) or described.keys() - set(ids):
+            raise InputError("Each new bundle needs an ID of its own, and `attributes` may describe only those.")
+        given = zip(ids, contents.values(), strict=True)
+        self._add({one: (_ids(items, "item"), dict(described.get(one, {}))) for one, items in given})
 
-    def check_mostly_known(self, ids: pa.ChunkedArray, options: RecommendOptions) -> None:
-        if len(ids) >= SMALLEST_CHECKED_AUDIENCE and not options.allow_unknown:
-            sample = as_text(ids.take(np.arange(0, len(ids), -(-len(ids) // 10_000))).to_pylist())
-            unknown = self.catalogue.numbers("user", sample) == UNKNOWN
-            if unknown.mean() > 0.5:
-                raise InputError(
-                    f"{unknown.mean():.0%} of these users are unknown to {self.run.location}, such as "
-                    f"{sample[unknown.argmax()]!r}; it knows {self.catalogue.examples('user')}. "
-                    "Check the format of the IDs, or pass --allow-unknown."
-                )
+    def _add(self, added: _Additions) -> None:
+        with self._adding:
+            contents = Lists.of([self.catalogue.look_up("item", items)[0] for items, _ in added.values()])
+            catalogue = self.catalogue.with_bundles(list(added), [attributes for _, attributes in added.values()])
+            self.state, self._added = self.state.with_bundles(contents, catalogue), self._added | added
+            self._shelves = {}
+
+    def check_mostly_known(self, users: pa.Table, options: RecommendOptions) -> None:
+        sample = text_ids(users.select(["user_id"]).take(np.arange(0, len(users), len(users) // 10_000 + 1)), "user")
+        unknown = [sample[at] for at in np.flatnonzero(self.catalogue.numbers("user", sample) == UNKNOWN)]
+        if options.allow_unknown:
+            return
+        for several in self.catalogue.several_in_one("user", unknown):
+            raise InputError(f"{several[:60]!r} is no user, but seems to be several. Give them one by one.")
+        if len(users) >= SMALLEST_CHECKED_AUDIENCE and 2 * len(unknown) > len(sample):
+            raise InputError(
+                f"{len(unknown) / len(sample):.0%} of these users are unknown to {self.run.location}, such as "
+                f"{unknown[0]!r}; it knows IDs like {self.catalogue.examples('user')}. "
+                "Check the format of the IDs, or pass --allow-unknown."
+            )
 
     def shelf(self, options: RecommendOptions, user_count: int) -> Shelf:
-        """The products that these options leave on offer. The last one is kept, with its index."""
-        kind, allowed = options.products, np.ones(self.state.count(options.products), bool)
-        if options.allow is not None:
-            allowed &= np.isin(np.arange(len(allowed)), self.catalogue.known(kind, options.allow), kind="table")
-        if options.exclude is not None:
-            allowed[self.catalogue.known(kind, options.exclude)] = False
-        if not options.ignore_availability:
-            moment = parse_moment(str(options.at), "--at") if options.at else time.time() * MICROSECONDS
-            start, end = (self.catalogue.values(kind, f"available_{edge}") for edge in ("from", "to"))
-            if start is not None:
-                allowed &= ~(moment < start)
-            if end is not None:
-                # A date with no time of day includes that day.
-                allowed &= ~(moment > end + (end % DAY == 0) * (DAY - 1))
-        if options.beta:
-            self.needed("profit", "--beta")
-        if options.budget is not None:
-            allowed &= self.needed("price", "--budget") <= options.budget
-        if not allowed.any():
-            raise InputError(f"No {kind} is left to recommend. Check --allow, --exclude, --budget and --at.")
-
+        """The products that these options leave on offer."""
         if options.device == "cuda" and not torch.cuda.is_available():
             raise InputError("--device is cuda, but torch sees no GPU here. Leave it out.")
+        state = self.state
+        allowed = on_offer(state.catalogue, options).allowed
+        has_vectors = options.products == "bundle" and state.bundle_vectors is not None
+        is_indexed = has_vectors and uses_index(options.search, user_count, int(allowed.sum()), options.device)
+        return self._shelf(state, allowed, options.products, options.device, is_indexed)
 
-        key = f"{kind} {options.search} {options.device} {allowed.all()}"
-        if key not in self._shelves or not np.array_equal(self._shelves[key].allowed, allowed):
-            self._shelves[key] = Shelf(self.state, allowed, kind, options.device)
-        shelf, vectors = self._shelves[key], self.state.bundle_vectors
-        wanted = uses_index(options.search, user_count, len(shelf.numbers), options.device)
-        if wanted and kind == "bundle" and vectors is not None and not shelf.is_indexed:
-            sample = self.sample_audience(0)
-            assert sample.vectors is not None
-            shelf.search = IndexSearch(vectors, shelf.numbers, sample.vectors, sample.hidden)
+    def _shelf(self, state: State, allowed: np.ndarray, kind: str, device: str, is_indexed: bool) -> Shelf:
+        """The last shelf of each sort is kept, for its orders of popularity."""
+        key = kind, device, is_indexed, bool(allowed.all())
+        shelf = self._shelves.get(key)
+        if shelf is None or shelf.state is not state or not np.array_equal(shelf.allowed, allowed):
+            shelf = self._shelves[key] = Shelf(state, allowed, kind, device, is_indexed)
         return shelf
-
-    def sample_audience(self, which: int) -> Audience:
-        """One of several fair, separate samples of the users who have bundles."""
-        with_bundles = np.flatnonzero(self.state.links.user_bundle.take(slice(100 * USERS_TUNING_INDEX)).lengths)
-        return self.state.known_users(with_bundles[which % len(with_bundles) :: 2][:USERS_TUNING_INDEX])
-
-    def needed(self, attribute: str, by: str) -> np.ndarray:
-        if (values := self.catalogue.values("bundle", attribute)) is None:
-            raise InputError(f"{by} needs a {attribute} column in the bundles table, and {self.run.location} had none.")
-        return values
 
     def for_numbers(self, users: range, shelf: Shelf, options: RecommendOptions) -> pa.Table:
         pieces = (np.array(users[first : first + USERS_PER_TABLE]) for first in range(0, len(users), USERS_PER_TABLE))
         return pa.concat_tables(
-            self._table(self.state.known_users(numbers), self.catalogue.ids_of("user", numbers), shelf, options)
+            self._table(shelf.state.known_users(numbers), self.catalogue.ids_of("user", numbers), shelf, options)
             for numbers in pieces
         )
 
@@ -156,26 +165,26 @@ class Recommender:
         for rows in users.combine_chunks().to_batches(USERS_PER_TABLE) or [
             pa.RecordBatch.from_pylist([], users.schema)
         ]:
-            numbers = self.catalogue.numbers("user", as_text(rows["user_id"].to_pylist()))
-            audience = self.state.known_users(np.maximum(numbers, 0))
+            numbers = self.catalogue.numbers("user", text_ids(rows, "user"))
+            audience = shelf.state.known_users(numbers)
             if (new := numbers == UNKNOWN).any():
-                audience = audience.forgetting(new, self.catalogue.groupings["user"].assign(rows))
+                audience.cliques[new] = self.catalogue.groupings["user"].assign(rows)[new]
             tables.append(self._table(audience, rows["user_id"], shelf, options))
         return pa.concat_tables(tables)
 
     def _table(self, audience: Audience, user_ids: pa.Array, shelf: Shelf, options: RecommendOptions) -> pa.Table:
         kind, depth = options.products, max(5 * options.k, POOL) if options.has_strategy else options.k
         scorer = self.scorer if kind == "bundle" else self.scorer.only("cecf")
-        hidden = audience.hidden if kind == "bundle" else audience.items
-        audience = replace(audience, hidden=hidden._replace(ends=hidden.starts) if options.allow_repeats else hidden)
+        state, catalogue = shelf.state, shelf.state.catalogue
+        audience = replace(audience, hidden=state.hidden(audience, kind, options.allow_repeats))
         ranking, more = scorer.rank(shelf, audience, depth), {}
         users, places = np.nonzero(ranking.products != NOTHING)
         ranks, scores = places, ranking.scores[users, places]
         if options.has_strategy:
             filtered = options.allow_repeats or not shelf.allowed.all()
-            chances = scorer.probabilities(ranking, self._everything(shelf), audience, filtered)
-            profits = self.needed("profit", "--beta") if options.beta else None
-            prices = self.catalogue.values(kind, "price")
+            everything = self._shelf(state, np.ones_like(shelf.allowed), kind, options.device, shelf.is_indexed)
+            chances = scorer.probabilities(ranking, everything, audience, filtered)
+            profits, prices = (catalogue.values(kind, name) for name in ("profit", "price"))
             offer = choose_offer(
                 ranking.products,
                 chances,
@@ -194,22 +203,15 @@ class Recommender:
             added = explanations.contributions(
                 scorer, shelf, audience, depth, users, products, ranking.scores[users, places]
             )
-            more |= self._explained(added, explanations.reasons(shelf, audience, users, products), products)
+            more |= self._explained(catalogue, added, explanations.reasons(shelf, audience, users, products), products)
         columns = {
             "user_id": user_ids.take(users),
-            f"{kind}_id": self.catalogue.ids_of(kind, products),
+            f"{kind}_id": catalogue.ids_of(kind, products),
             "rank": (ranks + 1).astype(np.int32),
             "score": scores.astype(np.float32),
             "source": pa.array(self._sources(audience, ranking.methods), pa.string()).take(users),
         }
         return pa.table(columns | more)
-
-    def _everything(self, like: Shelf) -> Shelf:
-        """A shelf with no filter, searched as `like` is."""
-        if like.allowed.all():
-            return like
-        search = "index" if like.is_indexed else "exact"
-        return self.shelf(RecommendOptions(ignore_availability=True, search=search, device=str(like.device)), 0)
 
     def _sources(self, audience: Audience, methods: np.ndarray) -> list[str]:
         """The model's name where it ranked from a history, and otherwise the path that was taken."""
@@ -218,16 +220,16 @@ class Recommender:
         return [("new_user:" if number == UNKNOWN else "") + own.get(method, method) for number, method in paths]
 
     def _explained(
-        self, added: dict[str, np.ndarray], reasons: tuple[Lists, Lists], bundles: np.ndarray
+        self, catalogue: Catalogue, added: dict[str, np.ndarray], reasons: tuple[Lists, Lists], bundles: np.ndarray
     ) -> dict[str, Any]:
         def names(kind: str, numbers: np.ndarray) -> pa.Array:
             ids, titles = (
-                self.catalogue.ids_of(kind, numbers).cast(pa.string()),
-                self.catalogue.column(kind, "title"),
+                catalogue.ids_of(kind, numbers).cast(pa.string()),
+                catalogue.column(kind, "title"),
             )
             return ids if titles is None else pc.coalesce(titles.take(numbers).cast(pa.string()), ids)
 
-        titles = self.catalogue.column("bundle", "title")
+        titles = catalogue.column("bundle", "title")
         columns = {} if titles is None else {"title": titles.take(bundles)}
         columns |= {
             f"from_{signal}": added.get(signal, np.zeros(len(bundles))).astype(np.float32)
@@ -238,9 +240,5 @@ class Recommender:
         return columns
 
 
-def as_user_table(users: Id | Iterable[Id] | pa.Table) -> pa.Table:
-    if isinstance(users, pa.Table):
-        return users.rename_columns([tidy(name) for name in users.column_names])
-    ids = [users] if isinstance(users, str | int | np.integer) else list(users)
-    are_integers = bool(ids) and all(isinstance(one, int | np.integer) and abs(int(one)) < 2**63 for one in ids)
-    return pa.table({"user_id": pa.array(ids, pa.int64()) if are_integers else pa.array(as_text(ids), pa.string())})
+def _ids(given: Any, kind: str) -> list[str]:
+    return text_ids(as_id_table(given, kind, f"{kind}s"), kind)

@@ -91,10 +91,8 @@ class Examples:
         return -float(self.targets @ logits), slope.double().numpy(), curvature.double().numpy()
 
 
-def fit_reranker(
-    folds: list[list[Examples]], feature_count: int, team: Team, earlier: list[list[float]]
-) -> tuple[np.ndarray, list[np.ndarray]]:
-    """The weights from all folds, and for each fold those fitted without it. `earlier` may be empty."""
+def fit_reranker(folds: list[list[Examples]], team: Team, earlier: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The weights from all folds, and for each fold those fitted without it. `earlier` is NaN where it has none."""
     size = folds[0][0].design.shape[1]
 
     def derivatives_on(parts: list[Examples]) -> Callable[[np.ndarray], Derivatives]:
@@ -112,10 +110,10 @@ def fit_reranker(
     squares = team.sum(sum((part.design.square().sum(0).double().numpy() for part in parts), np.zeros(size)))
     rows = sum(team.gather(sum(len(part.design) for part in parts)))
     # The floor keeps a gate that is hardly ever open from getting huge weights.
-    variances = (squares / max(rows, 1)).reshape(-1, feature_count)
-    inherits = np.shape(earlier) == variances.shape
-    ridge = (INHERITED_RIDGE if inherits else RIDGE) * (np.maximum(variances, 0.1 * variances[0]).ravel() + 1e-8)
-    centre = np.ravel(earlier) if inherits else np.zeros(size)
+    variances = (squares / max(rows, 1)).reshape(earlier.shape)
+    ridge = np.where(np.isnan(earlier), RIDGE, INHERITED_RIDGE).ravel()
+    ridge *= np.maximum(variances, 0.1 * variances[0]).ravel() + 1e-8
+    centre = np.nan_to_num(earlier.ravel().astype(np.float64))
     whole = newton(derivatives_on(parts), centre, ridge, team, centre)
     rest = ([part for other in folds if other is not fold for part in other] for fold in folds)
     apart = [newton(derivatives_on(others), whole, ridge, team, centre) for others in rest]

@@ -6,22 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from data_prep.dataset import KINDS, Dataset, Split
+from data_prep.dataset import KINDS, TRAINING, Dataset, Split, ends
 from data_prep.errors import InputError
+from data_prep.generations import held_dataset
 from data_prep.idmap import UNKNOWN
 from data_prep.progress import say
 from data_prep.storage import PathLike
-from hclbr_dist.graph.shards import TRAINING, read_lists
+from hclbr_dist.graph.shards import read_lists
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ops.topk import NOTHING
 from hclbr_dist.ranking import metrics
 from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.ranking.evaluation import SERVED, Results, evaluate_on, identity, sampling
+from hclbr_dist.ranking.filters import needed
 from hclbr_dist.ranking.heldout import HeldOut, Seen
 from hclbr_dist.ranking.recommender import Recommender
 from hclbr_dist.ranking.seen import Inherited, SeenPairs
 from hclbr_dist.ranking.simple import POOL
-from hclbr_dist.ranking.state import Shelf
+from hclbr_dist.ranking.state import Shelf, State
 from hclbr_dist.ranking.strategy import choose_offer
 from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.arrays import Arrays
@@ -38,7 +40,11 @@ def stored_results(run: Run) -> Results:
 def evaluate(run: PathLike, dataset: PathLike | None = None, profit_curve: bool = False) -> dict[str, Any]:
     """A run's metrics: those that it stored, or those on a dataset's test pairs that it has never seen."""
     finished = Run.open(run)
-    report = finished.metrics() if dataset is None else score_together([finished], Dataset.open(dataset))[0].report
+    if dataset is None:
+        report = finished.metrics()
+    else:
+        with held_dataset(dataset) as data:
+            report = score_together([finished], data)[0].report
     return report | ({"profit_curve": _profit_curve(finished)} if profit_curve else {})
 
 
@@ -48,7 +54,9 @@ def score_together(runs: Sequence[Run], dataset: Dataset) -> list[Results]:
     A run of this very dataset is scored in its evaluation state, and any other as it serves.
     """
     own = [run for run in runs if run.fingerprint == dataset.fingerprint]
-    seen: list[Seen] = [Inherited(run.model_folder) if run in own else SeenPairs(run, dataset) for run in runs]
+    seen: list[Seen] = [
+        Inherited(run.model_folder, dataset.counts) if run in own else SeenPairs(run, dataset) for run in runs
+    ]
     most = min(run.config.test_users or 1 for run in runs)
     test = HeldOut.read(dataset, Split.TEST, most, Team(), seen)
     for run in own:
@@ -59,10 +67,11 @@ def score_together(runs: Sequence[Run], dataset: Dataset) -> list[Results]:
     results = []
     for run in runs:
         recommender = Recommender(run, "evaluation" if run in own else "serving")
-        audience, truth = (
-            (test.audience(recommender.state), test.bundles) if run in own else _translated(recommender, dataset, test)
+        state = recommender.state
+        state, audience, truth = (
+            (state, test.audience(state), test.bundles) if run in own else _translated(recommender, dataset, test)
         )
-        result = evaluate_on(recommender.state, recommender.scorer, audience, truth, Team())
+        result = evaluate_on(state, recommender.scorer, audience, truth, Team())
         result.report |= {
             "users": {"test": sampling(test, result.per_user[SERVED])},
             "test_set": identity(dataset.fingerprint, test.pairs()),
@@ -79,7 +88,7 @@ def head_start(run: Run, dataset: Dataset) -> float:
     return 1 - len(unseen.values) / len(validation.bundles.values) if validation.scored else 0.0
 
 
-def _translated(recommender: Recommender, dataset: Dataset, test: HeldOut) -> tuple[Audience, Lists]:
+def _translated(recommender: Recommender, dataset: Dataset, test: HeldOut) -> tuple[State, Audience, Lists]:
     """The test in a run's own numbers. What is new to it comes in as it would when serving."""
     state, catalogue = recommender.state, recommender.catalogue
     wanted = {"user": test.users} | {kind: np.arange(dataset.counts[kind]) for kind in KINDS[1:]}
@@ -91,7 +100,7 @@ def _translated(recommender: Recommender, dataset: Dataset, test: HeldOut) -> tu
         say(f"{listed} in {dataset.location} are new to {recommender.run.location}. Is it the same catalogue?")
 
     def training(relation: str, sources: np.ndarray) -> Lists:
-        source, target = relation.split("_")
+        source, target = ends(relation)
         return (
             read_lists(dataset, relation, range(dataset.counts[source]), TRAINING)
             .take(sources)
@@ -100,31 +109,30 @@ def _translated(recommender: Recommender, dataset: Dataset, test: HeldOut) -> tu
 
     if len(added := np.flatnonzero(theirs["bundle"] == UNKNOWN)):
         theirs["bundle"][added] = state.count("bundle") + np.arange(len(added))
-        state.add_bundles(training("bundle_item", added))
-    new, bundles = theirs["user"] == UNKNOWN, training("user_bundle", test.users)
-    known = state.known_users(np.maximum(theirs["user"], 0))
-    fresh = state.new_users(
-        bundles,
-        training("user_item", test.users),
-        np.full(len(new), state.no_clique, np.int16),
-    )
-    both = Audience.joined(known, fresh).take(np.arange(len(new)) + len(new) * new)
-    hidden = both.hidden.union(bundles).union(test.spoiled.renumbered(theirs["bundle"]))
-    return replace(both, hidden=hidden), test.bundles.renumbered(theirs["bundle"])
+        state = state.with_bundles(training("bundle_item", added), catalogue.with_unnamed_bundles(len(added)))
+    # A known user is ranked from what the run knew, and a new one from their history here.
+    histories = [training(relation, test.users) for relation in ("user_bundle", "user_item")]
+    new = (own._replace(ends=np.where(theirs["user"] == UNKNOWN, own.ends, own.starts)) for own in histories)
+    audience = state.with_events(state.known_users(theirs["user"]), *new)
+    hidden = audience.hidden.union(histories[0]).union(training("disliked_user_bundle", test.users))
+    hidden = hidden.union(test.spoiled.renumbered(theirs["bundle"]))
+    return state, replace(audience, hidden=hidden), test.bundles.renumbered(theirs["bundle"])
 
 
 def _profit_curve(run: Run) -> list[dict[str, float]]:
     """As β moves: Recall@20, and the profit that a user's next purchase is expected to bring from the list."""
     recommender = Recommender(run, "evaluation")
     profits, pairs = (
-        recommender.needed("profit", "--profit-curve"),
+        needed(recommender.catalogue, "profit", "--profit-curve"),
         Arrays(run.model_folder / RESULTS).whole("pairs"),
     )
     if not len(pairs):
         raise InputError(f"--profit-curve needs test pairs, and {run.location} had none.")
     users, rows = np.unique(pairs >> 32, return_inverse=True)
     truth = Lists.from_keys(rows << 32 | pairs & 0xFFFFFFFF, len(users))
-    test = HeldOut(users, truth, Inherited(run.model_folder)(users), len(users), len(users))
+    test = HeldOut(
+        users, truth, Inherited(run.model_folder, recommender.catalogue.counts)(users), len(users), len(users)
+    )
     audience, shelf = test.audience(recommender.state), Shelf(recommender.state)
     ranking = recommender.scorer.rank(shelf, audience, POOL)
     chances, curve = recommender.scorer.probabilities(ranking, shelf, audience, filtered=False), []

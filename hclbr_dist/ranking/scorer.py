@@ -1,16 +1,17 @@
 """The one `rank`, for evaluation, bulk jobs and `Recommender`."""
 
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hclbr_dist.ops.topk import NOTHING, Ranked, listed, top_k_of_lists, unranked
 from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.ranking.calibration import probabilities
-from hclbr_dist.ranking.features import candidates_for
+from hclbr_dist.ranking.features import Candidates, candidates_for, signal_of
 from hclbr_dist.ranking.simple import METHODS, POOL
 from hclbr_dist.ranking.state import Shelf, State
+from hclbr_dist.store.migrations import with_named_weights
 
 USERS_AT_ONCE = 1024
 
@@ -29,15 +30,31 @@ class Scorer:
     method: str
     demographic_method: str
     cold_method: str
+    # A row for each of the gates, and a column for each of the features.
     weights: list[list[float]] = field(default_factory=list)
-    # The signal behind each column of the weights.
-    signals: list[str] = field(default_factory=list)
+    gates: list[str] = field(default_factory=list)
+    features: list[str] = field(default_factory=list)
     calibrations: dict[str, list[float]] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Scorer":
+        stored = with_named_weights(stored)
+        return cls(**{entry.name: stored[entry.name] for entry in fields(cls)})
+
+    def weights_for(self, candidates: Candidates, missing: float = 0.0) -> np.ndarray:
+        """The weights in the order of these candidates' gates and features, which another release may have changed."""
+        padded = np.full((len(self.gates) + 1, len(self.features) + 1), missing, np.float32)
+        padded[:-1, :-1] = self.weights or missing
+        rows, columns = (
+            [own.index(name) if name in own else -1 for name in wanted]
+            for own, wanted in ((self.gates, candidates.gate_names), (self.features, candidates.feature_names))
+        )
+        return padded[np.ix_(rows, columns)]
 
     @property
     def signal_names(self) -> list[str]:
         """Everything that can add to a score."""
-        with_history = self.signals if self.method == "reranker" else [self.method]
+        with_history = map(signal_of, self.features) if self.method == "reranker" else [self.method]
         return list(dict.fromkeys([*with_history, self.demographic_method, self.cold_method]))
 
     def only(self, method: str) -> "Scorer":
@@ -65,9 +82,7 @@ class Scorer:
         if method != "reranker":
             return METHODS[method](shelf, audience, k)
         candidates = candidates_for(shelf, audience, k)
-        return top_k_of_lists(
-            candidates.bundles, candidates.scores(np.array(self.weights, np.float32)), k, audience.hidden
-        )
+        return top_k_of_lists(candidates.bundles, candidates.scores(self.weights_for(candidates)), k, audience.hidden)
 
     def _fill(self, products: np.ndarray, scores: np.ndarray, shelf: Shelf, audience: Audience) -> None:
         """Item overlap ranks only bundles that share an item. The cold method's follow them, scored 0."""
@@ -77,7 +92,7 @@ class Scorer:
 
     def probabilities(self, ranking: Ranking, everything: Shelf, audience: Audience, filtered: bool) -> np.ndarray:
         """Calibrated, and the same whatever was `filtered` out."""
-        plain = replace(audience, hidden=audience.bundles)
+        plain = replace(audience, hidden=everything.state.hidden(audience))
         unfiltered = self.rank(everything, plain, POOL).scores if filtered else ranking.scores
         chances = np.zeros(ranking.scores.shape)
         for method in set(ranking.methods.tolist()):

@@ -2,16 +2,18 @@
 
 import numpy as np
 
-from data_prep.dataset import Dataset, share
+from data_prep.checksums import read_checked
+from data_prep.dataset import TRAINING, Dataset, share
 from data_prep.idmap import UNKNOWN
 from data_prep.storage import Location
-from hclbr_dist.graph.shards import TRAINING, read_lists
+from hclbr_dist.graph.shards import read_lists
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ranking.catalogue import Catalogue
 from hclbr_dist.ranking.scorer import Scorer
 from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.arrays import INDEX, Arrays, ArrayWriter
 from hclbr_dist.store.run import INHERITED, SCORER, Run
+from hclbr_dist.store.snapshot import stored_graph
 
 USERS_AT_ONCE = 1 << 19
 
@@ -20,26 +22,52 @@ class SeenPairs:
     """What a finished run has seen, in another dataset's numbers."""
 
     def __init__(self, run: Run, dataset: Dataset) -> None:
-        folder, self._users = run.model_folder, dataset.id_map("user")
-        ids = Catalogue(folder).ids
-        self._their_users = ids["user"]
-        self._our_bundles = dataset.id_map("bundle").numbers_from(ids["bundle"], np.arange(len(ids["bundle"])))
-        self._own, self._inherited = Arrays(folder / "serving").lists("user_bundle"), Inherited(folder)
+        folder, self._users, bundles = run.model_folder, dataset.id_map("user"), dataset.id_map("bundle")
+        catalogue = Catalogue(folder)
+        self._theirs, self._inherited = catalogue.ids, Inherited(folder, catalogue.counts)
+        self._our_bundles = bundles.numbers_from(self._theirs["bundle"], np.arange(catalogue.counts["bundle"]))
+        # A purchase that was returned after the cut is in the evaluation state alone.
+        states = (Arrays(folder / name) for name in ("serving", "evaluation"))
+        self._own = [stored_graph(arrays, "user_bundle", catalogue.counts) for arrays in states]
+        absent = self._inherited.absent
+        users, products = self._users.numbers_of_keys(absent[:, 0]), bundles.numbers_of_keys(absent[:, 1])
+        back = (users != UNKNOWN) & (products != UNKNOWN)
+        self._back, self._still_absent = np.sort(users[back].astype(np.int64) << 32 | products[back]), absent[~back]
+
+    def _in_their_numbers(self, users: np.ndarray) -> Lists:
+        return self._own[0].take(users).union(self._own[1].take(users)).union(self._inherited(users))
 
     def __call__(self, users: np.ndarray) -> Lists:
-        theirs = self._their_users.numbers_from(self._users, users)
-        lists = self._own.take(np.maximum(theirs, 0)).union(self._inherited(np.maximum(theirs, 0)))
-        return lists._replace(ends=np.where(theirs == UNKNOWN, lists.starts, lists.ends)).renumbered(self._our_bundles)
+        theirs = self._theirs["user"].numbers_from(self._users, users)
+        lists = self._in_their_numbers(np.maximum(theirs, 0))
+        lists = lists._replace(ends=np.where(theirs == UNKNOWN, lists.starts, lists.ends)).renumbered(self._our_bundles)
+        starts, ends = (np.searchsorted(self._back, (users.astype(np.int64) + later) << 32) for later in (0, 1))
+        return lists.union(Lists(starts, ends, self._back.astype(np.int32))) if len(self._back) else lists
+
+    def absent(self, team: Team) -> np.ndarray:
+        """One worker's share of the pairs whose user or bundle the dataset lacks, as their IDs' hashes."""
+        found = [self._still_absent[team.rank :: team.size]]
+        own = share(len(self._theirs["user"]), team.rank, team.size)
+        for first in range(own.start, own.stop, USERS_AT_ONCE):
+            users = np.arange(first, min(first + USERS_AT_ONCE, own.stop))
+            rows, bundles = self._in_their_numbers(users).pairs()
+            gone = self._users.numbers_from(self._theirs["user"], users)[rows] == UNKNOWN
+            if (gone := gone | (self._our_bundles[bundles] == UNKNOWN)).any():
+                keys = self._theirs["user"].keys(users[rows[gone]]), self._theirs["bundle"].keys(bundles[gone])
+                found.append(np.column_stack(keys))
+        return np.concatenate(found)
 
 
 class Inherited:
     """The pairs behind a warm start's first tables that are not among its own training pairs."""
 
-    def __init__(self, folder: Location) -> None:
-        stored = Arrays(folder / INHERITED) if self.is_in(folder) else None
-        self._lists = stored.lists("user_bundle") if stored else None
+    def __init__(self, folder: Location, counts: dict[str, int]) -> None:
+        stored = Arrays(folder / INHERITED) if (folder / INHERITED).exists() else None
+        self._lists = stored_graph(stored, "user_bundle", counts) if stored else None
+        # Those that have no numbers here, kept for the day when their IDs come back.
+        self.absent = stored.whole("absent") if stored and "absent" in stored else np.empty((0, 2), np.uint64)
         # The earlier run's, kept so that this one can be resumed without it.
-        self.scorer = Scorer(**stored.facts["scorer"]) if stored else None
+        self.scorer = Scorer.from_json(stored.facts["scorer"]) if stored else None
 
     @staticmethod
     def is_in(folder: Location) -> bool:
@@ -59,4 +87,5 @@ class Inherited:
             (folder / INHERITED / INDEX).remove()
         writer = ArrayWriter(folder / INHERITED, team)
         writer.add_lists("user_bundle", Lists.joined(parts))
-        writer.finish({"scorer": (earlier.model_folder / SCORER).read_json()})
+        writer.add("absent", seen.absent(team))
+        writer.finish({"scorer": read_checked(earlier.model_folder / SCORER)})

@@ -21,7 +21,7 @@ def embeddings(shelf: Shelf, audience: Audience, k: int) -> Ranked:
     if audience.nearest:
         return audience.nearest[0][:, :k], audience.nearest[1][:, :k]
     assert audience.vectors is not None
-    return shelf.search.top(audience.vectors, k, audience.hidden)
+    return shelf.nearest(audience.vectors, k, audience.hidden)
 
 
 def searched_once(shelf: Shelf, audience: Audience) -> Audience:

@@ -3,7 +3,8 @@
 import numpy as np
 from numba import prange
 
-from hclbr_dist.ops.lanes import kernel, thread_count
+from hclbr_dist.ops.compiling import kernel
+from hclbr_dist.ops.lanes import thread_count
 from hclbr_dist.ops.lists import Lists, contains
 from hclbr_dist.ops.topk import NOTHING
 from hclbr_dist.ranking.audience import Audience
@@ -246,6 +247,10 @@ def _add_candidate(
 
 @kernel(parallel=True)
 def _walk(lists: tuple, arguments: tuple, threads: int) -> None:
+    if threads == 1:
+        # Without OpenMP, so that a forked process can serve.
+        _walk_users(lists, *arguments, np.int64(0), threads)
+        return
     for thread in prange(threads):
         _walk_users(lists, *arguments, np.int64(thread), threads)
 
@@ -268,5 +273,5 @@ def walk(
         signals,
         peaks,
     )
-    _walk(lists, arguments, thread_count())
+    _walk(lists, arguments, min(thread_count(), max(len(audience), 1)))
     return candidates, signals, peaks

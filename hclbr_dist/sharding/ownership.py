@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from data_prep.dataset import KINDS, share
-from hclbr_dist.ops.lanes import kernel
+from hclbr_dist.ops.compiling import kernel
 from hclbr_dist.ops.lists import first_at_least
 from hclbr_dist.sharding.team import Team
 

@@ -1,57 +1,19 @@
 """Arrays that several workers write in parts, as .npy files, and that any number can read."""
 
-import atexit
-import shutil
-import tempfile
-import zlib
 from collections.abc import Iterator
-from functools import cache
-from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
-from data_prep.errors import InputError
+from data_prep.checksums import read_checked, write_checked
+from data_prep.errors import Damaged
+from data_prep.sets import all_below
 from data_prep.storage import Location
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.sharding.team import Team
+from hclbr_dist.store.array_files import ArrayFile, write_array
 
 INDEX = "index.json"
-CHUNK_BYTES = 32 << 20
-
-
-class Damaged(InputError):
-    """A stored file is missing, or is not what was written."""
-
-
-def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
-    raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return (raw[start : start + CHUNK_BYTES] for start in range(0, len(raw), CHUNK_BYTES))
-
-
-def _write_file(
-    file: Location, dtype: np.dtype, shape: tuple[int, ...], pieces: Iterator[np.ndarray]
-) -> dict[str, Any]:
-    checksum = 0
-    with file.create() as stream:
-        np.lib.format.write_array_header_1_0(stream, {"descr": dtype.str, "fortran_order": False, "shape": shape})
-        for piece in pieces:
-            for chunk in _chunks(piece):
-                stream.write(chunk)
-                checksum = zlib.crc32(chunk.data, checksum)
-    return {"file": file.name, "rows": shape[0], "crc32": checksum}
-
-
-def _pieces(file: Location) -> Iterator[np.ndarray]:
-    """A file's rows, some at a time. Reading, unlike mapping, leaves none of them in this process."""
-    with file.open() as stream:
-        np.lib.format.read_magic(stream)
-        shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
-        row_bytes = dtype.itemsize * int(np.prod(shape[1:]))
-        step = max(1, CHUNK_BYTES // max(row_bytes, 1))
-        for first in range(0, shape[0], step):
-            rows = min(step, shape[0] - first)
-            yield np.frombuffer(stream.read_buffer(rows * row_bytes), dtype).reshape(rows, *shape[1:])
 
 
 class ArrayWriter:
@@ -65,7 +27,7 @@ class ArrayWriter:
     def add(self, name: str, array: np.ndarray) -> None:
         parts = self._parts.setdefault(name, [])
         file = self.folder / f"{name}.{self._team.rank}-{len(parts)}.npy"
-        parts.append(_write_file(file, array.dtype, array.shape, iter([array])))
+        parts.append(write_array(file, array.dtype, array.shape, [array]))
 
     def add_once(self, name: str, array: np.ndarray) -> None:
         """Add an array that every worker has whole."""
@@ -91,7 +53,7 @@ class ArrayWriter:
                 (self.folder / part["file"]).sync()
         team.gather(None)
         if team.leads:
-            (self.folder / INDEX).write_json({"arrays": arrays, "facts": facts or {}})
+            write_checked(self.folder / INDEX, {"arrays": arrays, "facts": facts or {}})
         team.gather(None)
 
     def _gathered(self, own: dict[str, list[dict[str, Any]]]) -> dict[str, list[dict[str, Any]]]:
@@ -102,98 +64,81 @@ class ArrayWriter:
         return arrays
 
     def _join(self, name: str, parts: list[dict[str, Any]]) -> dict[str, Any]:
-        files = [self.folder / part["file"] for part in parts]
-        dtype = next((piece.dtype for file in files for piece in _pieces(file)), np.dtype(np.int32))
-        pieces = (piece for file in files for piece in _pieces(file))
-        joined = _write_file(self.folder / f"{name}.npy", dtype, (sum(part["rows"] for part in parts),), pieces)
+        files = [ArrayFile(self.folder, part) for part in parts]
+        dtype = next((piece.dtype for file in files for piece in file.pieces()), np.dtype(np.int32))
+        pieces = (piece for file in files for piece in file.pieces())
+        joined = write_array(self.folder / f"{name}.npy", dtype, (sum(file.rows for file in files),), pieces)
         for file in files:
-            file.remove()
+            file.location.remove()
         return joined
 
 
-@cache
-def _download_folder() -> Location:
-    folder = tempfile.mkdtemp(prefix="hclbr-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Location.of(folder)
-
-
-def remove_downloads() -> None:
-    """For a process that will be killed, as Ray's workers are, rather than exit."""
-    _download_folder().remove()
-    _download_folder.cache_clear()
-
-
 class Arrays:
-    """Files are mapped, so only the pages that are used get read. Remote ones are first downloaded."""
+    """Files are mapped, and only what is used is read and verified. An array given a shape must also be float32."""
 
-    def __init__(self, folder: Location, checked: tuple[str, ...] = ()) -> None:
-        """Files whose names start with one of `checked` are read whole, for their checksums, when first mapped."""
-        self.folder, self._checked = folder, checked
+    def __init__(self, folder: Location) -> None:
+        self.folder, index = folder, read_checked(folder / INDEX)
         try:
-            index = (folder / INDEX).read_json()
-            self._arrays: dict[str, list[dict[str, Any]]] = index["arrays"]
+            self._files = {name: [ArrayFile(folder, part) for part in parts] for name, parts in index["arrays"].items()}
             self.facts: dict[str, Any] = index["facts"]
-        except (FileNotFoundError, ValueError, KeyError) as error:
-            raise Damaged(f"{folder / INDEX} is missing or damaged. Copy it again.") from error
-        self._mapped: dict[str, np.ndarray] = {}
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
+            raise Damaged(folder / INDEX) from error
 
     def __contains__(self, name: str) -> bool:
-        return name in self._arrays
+        return name in self._files
 
-    def _map(self, part: dict[str, Any]) -> np.ndarray:
-        if part["file"] not in self._mapped:
-            file = self.folder / part["file"]
-            try:
-                if not file.is_local:
-                    file.copy_to(file := _download_folder() / file.path)
-                # Copy-on-write, because Numba and torch want arrays that could be written.
-                mapped = np.asarray(np.load(file.path, mmap_mode="c", allow_pickle=False))
-            except (FileNotFoundError, ValueError, EOFError) as error:
-                raise Damaged(f"{self.folder / part['file']} is missing or damaged. Copy it again.") from error
-            if part["file"].startswith(self._checked) and zlib.crc32(mapped.data) != part["crc32"]:
-                raise Damaged(f"{self.folder / part['file']} does not match its checksum. Copy it again.")
-            self._mapped[part["file"]] = mapped
-        return self._mapped[part["file"]]
+    def _parts(self, name: str) -> list[ArrayFile]:
+        if not self._files.get(name):
+            raise Damaged(self.folder / INDEX)
+        return self._files[name]
+
+    def _require(self, holds: bool, name: str) -> None:
+        if not holds:
+            raise Damaged(self._parts(name)[0].location)
 
     def map_all(self) -> None:
         """Keep every local file readable, even if a later training replaces it."""
-        for parts in self._arrays.values() if self.folder.is_local else ():
+        for parts in self._files.values() if self.folder.is_local else ():
             for part in parts:
-                self._map(part)
+                part.unverified()
 
-    def whole(self, name: str) -> np.ndarray:
-        parts = [self._map(part) for part in self._arrays[name]]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    def whole(self, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
+        parts = [part.whole() for part in self._parts(name)]
+        array = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        self._require(shape is None or (array.shape, array.dtype) == (shape, np.float32), name)
+        return array
 
-    def lists(self, name: str) -> Lists:
-        return Lists.from_offsets(self.whole(f"{name}.offsets"), self.whole(f"{name}.values"))
+    def numbers(self, name: str, count: int | None, bound: int) -> np.ndarray:
+        """A vector of integers, each from 0 up to `bound`."""
+        array = self.whole(name)
+        self._require(array.ndim == 1 and count in (None, len(array)) and all_below(array, bound), name)
+        return array
 
-    def take(self, name: str, rows: np.ndarray) -> np.ndarray:
-        parts = self._arrays[name]
-        firsts = np.cumsum([0, *(part["rows"] for part in parts)])
+    def lists(self, name: str, rows: int, bound: int) -> Lists:
+        values = self.numbers(f"{name}.values", None, bound)
+        offsets = self.numbers(f"{name}.offsets", rows + 1, len(values) + 1)
+        self._require(bool((offsets[1:] >= offsets[:-1]).all()), f"{name}.offsets")
+        return Lists.from_offsets(offsets, values)
+
+    def take(self, name: str, rows: np.ndarray, width: int) -> np.ndarray:
+        parts = self._parts(name)
+        firsts, out = np.cumsum([0, *(part.rows for part in parts)]), np.empty((len(rows), width), np.float32)
+        self._require(all_below(rows, firsts[-1]), name)
         holders = np.searchsorted(firsts, rows, "right") - 1
-        model = self._map(parts[holders[0] if len(rows) else 0])
-        out = np.empty((len(rows), *model.shape[1:]), model.dtype)
         for holder in np.unique(holders):
-            out[holders == holder] = self._map(parts[holder])[rows[holders == holder] - firsts[holder]]
+            taken = parts[holder].take(rows[holders == holder] - firsts[holder])
+            if (taken.shape[1:], taken.dtype) != ((width,), np.float32):
+                raise Damaged(parts[holder].location)
+            out[holders == holder] = taken
         return out
 
     def read(self, name: str, rows: range) -> Iterator[tuple[range, np.ndarray]]:
-        """A run of rows, in pieces, checking every part that holds any of them."""
+        """A run of rows, in pieces, verifying every part that holds any of them."""
+        self._require(sum(part.rows for part in self._parts(name)) >= rows.stop, name)
         first = 0
-        for part in self._arrays[name]:
-            file, at, checksum = self.folder / part["file"], first, 0
-            first += part["rows"]
-            if first <= rows.start or at >= rows.stop:
-                continue
-            try:
-                for piece in _pieces(file):
-                    checksum = zlib.crc32(piece.data, checksum)
-                    if wanted := range(max(at, rows.start), min(at + len(piece), rows.stop)):
-                        yield wanted, piece[wanted.start - at : wanted.stop - at]
-                    at += len(piece)
-            except (FileNotFoundError, ValueError, SyntaxError, TokenError) as error:
-                raise Damaged(f"{file} is missing or damaged. Copy it again.") from error
-            if checksum != part["crc32"] or at != first:
-                raise Damaged(f"{file} does not match its checksum. Copy it again.")
+        for part in self._parts(name):
+            at, first = first, first + part.rows
+            for piece in part.pieces() if first > rows.start and at < rows.stop else ():
+                if wanted := range(max(at, rows.start), min(at + len(piece), rows.stop)):
+                    yield wanted, piece[wanted.start - at : wanted.stop - at]
+                at += len(piece)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from data_prep.dataset import KINDS, share
-from data_prep.errors import InputError
+from data_prep.errors import Damaged, InputError
 from data_prep.progress import say
 from data_prep.storage import Location
 from hclbr_dist.sharding.tables import Tables
 from hclbr_dist.sharding.team import Team
-from hclbr_dist.store.arrays import INDEX, Arrays, ArrayWriter, Damaged
+from hclbr_dist.store.arrays import INDEX, Arrays, ArrayWriter
 
 CHECKPOINTS_KEPT = 2
 

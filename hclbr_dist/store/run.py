@@ -5,13 +5,14 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
+from data_prep.checksums import read_checked, write_checked
 from data_prep.dataset import Dataset, read_description
 from data_prep.errors import InputError
 from data_prep.storage import Location, PathLike
 from hclbr_dist.config import Config
 
 FORMAT = "hclbr-run"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD = "run.json"
 METRICS = "metrics.json"
 SCORER = "scorer.json"
@@ -70,18 +71,18 @@ class Run:
     ) -> "Run":
         first = {
             "format": FORMAT,
-            "version": FORMAT_VERSION,
             "id": uuid.uuid4().hex[:12],
             "asked": asked.values(),
         }
         source = {name: dataset.manifest[name] for name in ("fingerprint", "attribute_fingerprint", "counts")}
         source["location"] = str(dataset.location)
         record = (earlier.record if earlier else first) | {
+            "version": FORMAT_VERSION,
             "dataset": source,
             "settings": settled.values(),
             "limits": _limits(asked),
         }
-        (location / RECORD).write_json(record)
+        write_checked(location / RECORD, record)
         return cls(location, record)
 
     @property
@@ -102,13 +103,13 @@ class Run:
         return self.record.get("finished_at") == _limits(asked) and (self.location / METRICS).exists()
 
     def metrics(self) -> dict[str, Any]:
-        return (self.model_folder / METRICS).read_json()
+        return read_checked(self.model_folder / METRICS)
 
     def publish(self, model: Location, metrics: dict[str, Any]) -> None:
         """Make a finished model the one that this run serves."""
-        (model / METRICS).write_json(metrics)
+        write_checked(model / METRICS, metrics)
         (self.location / METRICS).write_json(metrics)
-        (self.location / RECORD).write_json(self.record | {"model": model.name, "finished_at": self.record["limits"]})
+        write_checked(self.location / RECORD, self.record | {"model": model.name, "finished_at": self.record["limits"]})
         for entry in self.location.children():
             if re.fullmatch("model-[0-9a-f]{12}", entry.name) and entry.name != model.name:
                 entry.remove()

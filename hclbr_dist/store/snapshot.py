@@ -1,12 +1,12 @@
 """What ranking reads: one state of the graphs and vectors, for evaluation or for serving."""
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from data_prep.dataset import DISLIKES, ends
 from data_prep.storage import Location
 from hclbr_dist.ops.lists import Lists
 from hclbr_dist.store.arrays import Arrays
@@ -26,30 +26,29 @@ class Links(NamedTuple):
     item_bundle: Lists
 
 
+def stored_graph(arrays: Arrays, relation: str, counts: dict[str, int]) -> Lists:
+    return arrays.lists(relation, *(counts[kind] for kind in ends(relation)))
+
+
 class Snapshot:
-    def __init__(self, folder: Location) -> None:
-        # Every ranking reads all the bundle vectors, so checking them costs little more.
-        self.arrays = Arrays(folder, checked=("bundle_vectors",))
+    """Kernels check no index, so whatever they walk is checked here against the catalogue's sizes."""
 
-    @cached_property
-    def links(self) -> Links:
-        return Links(*map(self.arrays.lists, Links._fields))
-
-    @cached_property
-    def popularity(self) -> dict[str, np.ndarray]:
-        """Users per bundle and per item, and recent users per bundle where there are timestamps."""
-        names = ("bundle", "item", "recent")
-        return {name: self.arrays.whole(f"{name}_popularity") for name in names if f"{name}_popularity" in self.arrays}
-
-    @cached_property
-    def bundle_vectors(self) -> Tensor | None:
-        return torch.from_numpy(self.arrays.whole("bundle_vectors")) if "bundle_vectors" in self.arrays else None
-
-    @cached_property
-    def _users_with_vectors(self) -> np.ndarray | None:
-        """An evaluation state keeps vectors only for the users that it ranks."""
-        return self.arrays.whole("users_with_vectors") if "users_with_vectors" in self.arrays else None
+    def __init__(self, folder: Location, counts: dict[str, int], vector_width: int) -> None:
+        arrays = self.arrays = Arrays(folder)
+        self._width = vector_width
+        self.links = Links(*(stored_graph(arrays, relation, counts) for relation in Links._fields))
+        self.dislikes = {
+            ends(name)[1]: stored_graph(arrays, name, counts) for name in DISLIKES if f"{name}.values" in arrays
+        }
+        # Users per bundle and per item, and recent users per bundle where there are timestamps.
+        kinds = {"bundle": "bundle", "item": "item"} | ({"recent": "bundle"} if "recent_popularity" in arrays else {})
+        self.popularity = {name: arrays.whole(f"{name}_popularity", (counts[kind],)) for name, kind in kinds.items()}
+        self.bundle_vectors: Tensor | None = None
+        if vector_width:
+            self.bundle_vectors = torch.from_numpy(arrays.whole("bundle_vectors", (counts["bundle"], vector_width)))
+        # An evaluation state keeps vectors only for the users that it ranks.
+        self._users_with_vectors = arrays.whole("users_with_vectors") if "users_with_vectors" in arrays else None
 
     def user_vectors(self, numbers: np.ndarray) -> Tensor:
         rows = numbers if self._users_with_vectors is None else np.searchsorted(self._users_with_vectors, numbers)
-        return torch.from_numpy(self.arrays.take("user_vectors", rows))
+        return torch.from_numpy(self.arrays.take("user_vectors", rows, self._width))

@@ -1,11 +1,13 @@
 """`compare`: what differs between runs, and whether the difference is more than chance."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from data_prep.dataset import Dataset
 from data_prep.errors import InputError
+from data_prep.generations import held_dataset
 from data_prep.storage import PathLike
 from hclbr_dist.ranking import metrics
 from hclbr_dist.ranking.evaluation import SERVED
@@ -86,8 +88,11 @@ class Comparison:
 
 def compare(runs: Sequence[PathLike], dataset: PathLike | None = None) -> Comparison:
     """Compare runs with the first, on their stored test results or on one dataset's."""
-    opened = [Run.open(run) for run in runs]
-    data = None if dataset is None else Dataset.open(dataset)
+    with nullcontext() if dataset is None else held_dataset(dataset) as data:
+        return _compared([Run.open(run) for run in runs], data)
+
+
+def _compared(opened: list[Run], data: Dataset | None) -> Comparison:
     results = score_together(opened, data) if data else list(map(stored_results, opened))
     names = [run.location.name for run in opened]
     if len(set(names)) < len(names):

@@ -8,11 +8,13 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from data_prep.errors import InputError
 from data_prep.storage import Location, PathLike
 from hclbr_dist.ranking.evaluation import BAND_NAMES
 from hclbr_dist.tracking.comparison import Comparison
 from hclbr_dist.tracking.text import cell_text
 
+_TITLE = "<title>Run comparison</title>"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1100px; margin: 2em auto; padding: 0 1em }
 h2 { font-size: 1.05em; margin: 1.6em 0 .4em } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
@@ -83,7 +85,18 @@ def _table(title: str, rows: list[list[Any]]) -> str:
     return f"<h2>{escape(title)}</h2><section><table>{lines}</table></section>"
 
 
+def _check_replaceable(file: Location) -> None:
+    if file.exists() and not file.is_file():
+        raise InputError(f"{file} is a folder. Choose another name.")
+    if file.exists():
+        with file.open() as stream:
+            head = stream.read(1000)
+        if head and not (head.startswith(b"<!doctype html>") and _TITLE.encode() in head):
+            raise InputError(f"{file} exists and is not an earlier comparison. Choose another name, or remove it.")
+
+
 def write_page(comparison: Comparison, file: PathLike) -> None:
+    _check_replaceable(Location.of(file))
     keys = (
         f'<span class="key"><span style="color:{_colour(run)}">■</span> {escape(name)}</span>'
         for run, name in enumerate(comparison.names)
@@ -95,7 +108,7 @@ def write_page(comparison: Comparison, file: PathLike) -> None:
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">",
-        f"<title>Run comparison</title><style>{_STYLE}</style><h1>Run comparison</h1>",
+        f"{_TITLE}<style>{_STYLE}</style><h1>Run comparison</h1>",
         *(f'<p class="warning">{escape(warning)}</p>' for warning in comparison.warnings()),
         *(_table(title, rows) for title, rows in comparison.tables().items()),
         f'<h2>Charts</h2><p>{" ".join(keys)}</p><div class="charts">{"".join(charts)}</div></html>',

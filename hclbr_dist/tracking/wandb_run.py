@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from data_prep.progress import say
 from data_prep.storage import Location
+from data_prep.tasks import environment_defaults
 from hclbr_dist.ranking.metrics import DECIDING
 from hclbr_dist.store.run import Run
 
@@ -153,9 +154,11 @@ class Tracker:
         wandb.setup().ensure_service().inform_finish(self._run.record["id"])
 
     def _serve(self) -> None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         place = self._run.location
-        with tempfile.TemporaryDirectory(prefix="hclbr-") as scratch:
+        with (
+            environment_defaults({"WANDB_ERROR_REPORTING": "false"}),
+            tempfile.TemporaryDirectory(prefix="hclbr-") as scratch,
+        ):
             folder = place.path if place.is_local else scratch
             try:
                 try:

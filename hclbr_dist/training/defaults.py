@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from data_prep.dataset import RELATIONS, Dataset, Split
+from data_prep.dataset import RELATIONS, TRAINING, Dataset
 from data_prep.errors import InputError
 from data_prep.options import MAX_NODES
 from hclbr_dist.config import Config
@@ -25,7 +25,7 @@ def settle(config: Config, dataset: Dataset, workers: int) -> Config:
     nodes, bundles = sum(dataset.counts.values()), dataset.counts["bundle"]
     if nodes > MAX_NODES:
         raise InputError(f"{dataset.location} has over {MAX_NODES:,} nodes, the limit. Use --k-core or --since.")
-    pairs = dataset.edge_count("user_bundle", [Split.TRAIN])
+    pairs = dataset.edge_count("user_bundle", TRAINING)
     small = nodes <= FULL_PLAN_NODES and sum(map(dataset.edge_count, RELATIONS)) <= FULL_PLAN_EDGES
     plan = config.plan or ("full" if small and config.tables != "sharded" else "sampled")
     tables = config.tables or ("replicated" if plan == "full" else "sharded")

@@ -10,11 +10,11 @@ import psutil
 
 from data_prep.dataset import Dataset
 from data_prep.errors import Diverged, InputError
+from data_prep.lock import locked
 from data_prep.progress import say
 from data_prep.storage import Location, PathLike
 from data_prep.tasks import core_count
 from hclbr_dist.config import Config
-from hclbr_dist.store.lock import locked
 from hclbr_dist.store.run import Run
 from hclbr_dist.training.defaults import settle
 from hclbr_dist.training.sizing import check_fits, edge_counts

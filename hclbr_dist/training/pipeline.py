@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from data_prep.dataset import Dataset, Split
+from data_prep.checksums import write_checked
+from data_prep.dataset import SERVING, TRAINING, Dataset, Split
 from data_prep.errors import Diverged, InputError, Pruned
 from data_prep.options import ENOUGH_USERS
 from data_prep.progress import Progress, say
 from hclbr_dist.graph.inference import Inference
-from hclbr_dist.graph.shards import EVERYTHING, TRAINING, Shard
+from hclbr_dist.graph.shards import Shard
 from hclbr_dist.ops.similarity import has_fast_bfloat16
 from hclbr_dist.ranking import metrics
 from hclbr_dist.ranking.catalogue import write_catalogue
@@ -118,7 +119,7 @@ class _Pipeline:
         for file in (place / INHERITED).files() if self.team.leads else ():
             file.copy_to(copy := self.model / INHERITED / file.name)
             copy.sync()
-        inherited = Inherited(place)
+        inherited = Inherited(place, self.dataset.counts)
         self.earlier_scorer = inherited.scorer
         return inherited
 
@@ -179,7 +180,7 @@ class _Pipeline:
             writer.add_once("pairs", pairs := joined(test.pairs(), team))
             writer.finish()
         if team.leads:
-            (self.model / SCORER).write_json(asdict(scorer))
+            write_checked(self.model / SCORER, asdict(scorer))
         return (
             {"validation": metrics.means(on_validation)}
             | results.report
@@ -201,7 +202,7 @@ class _Pipeline:
     def _serve(self, tables: Tables | None) -> None:
         inference = None
         if tables:
-            shard = self._shard(EVERYTHING)
+            shard = self._shard(SERVING)
             if self.config.refit and not self.failure:
                 with self.phases("refit"):
                     self._refit(shard, tables)
@@ -209,7 +210,7 @@ class _Pipeline:
         with self.phases("serving state"):
             if tables:
                 write_tables(self.model / "tables", tables, self.team)
-            write_snapshot(self.model / "serving", self.dataset, EVERYTHING, self.team, inference)
+            write_snapshot(self.model / "serving", self.dataset, SERVING, self.team, inference)
 
     def _refit(self, shard: Shard, tables: Tables) -> None:
         assert self.config.learning_rate and self.state.best

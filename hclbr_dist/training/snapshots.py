@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from data_prep.dataset import Dataset, Split, ends, share
+from data_prep.dataset import DISLIKES, Dataset, Split, ends, share
 from data_prep.storage import Location
 from hclbr_dist.graph.inference import Inference
 from hclbr_dist.graph.shards import read_lists
@@ -26,6 +26,9 @@ def write_links(writer: ArrayWriter, dataset: Dataset, splits: Sequence[Split], 
             writer.add(f"{source}_popularity", lists.lengths.astype(np.float32))
             lists = lists._replace(ends=np.minimum(lists.ends, lists.starts + MOST_USERS_LISTED))
         writer.add_lists(relation, lists)
+    for relation in (name for name in DISLIKES if name in dataset.manifest["edges"]):
+        users = share(dataset.counts["user"], team.rank, team.size)
+        writer.add_lists(relation, read_lists(dataset, relation, users, splits))
     if dataset.manifest["dated"]:
         writer.add_once("recent_popularity", _recent_popularity(dataset, splits, team))
 

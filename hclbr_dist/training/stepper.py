@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.cuda import make_graphed_callables
 
-from data_prep.dataset import Dataset
+from data_prep.dataset import TRAINING, Dataset
 from hclbr_dist.config import Config
 from hclbr_dist.graph.batches import Batches
 from hclbr_dist.graph.dgl_import import planning_thread
 from hclbr_dist.graph.planner import Planner, Step
 from hclbr_dist.graph.resident import ResidentSteps
-from hclbr_dist.graph.shards import TRAINING, Shard
+from hclbr_dist.graph.shards import Shard
 from hclbr_dist.model.losses import loss_terms, total_loss
 from hclbr_dist.model.views import views
 from hclbr_dist.ops.rows import Rows, has_kernels

@@ -41,7 +41,7 @@ def earlier_run(config: Config) -> Run | None:
 
 def start_from(run: Run, dataset: Dataset, shard: Shard, tables: Tables, config: Config) -> None:
     """Copy the rows of IDs that the run knew, and predict the others from their neighbours."""
-    ids, stored = Catalogue(run.model_folder).ids, Arrays(run.model_folder / "tables", checked=KINDS)
+    ids, stored = Catalogue(run.model_folder).ids, Arrays(run.model_folder / "tables")
     is_new = {}
     for kind in KINDS:
         own, new_ids = tables.ownership.numbers(kind), dataset.id_map(kind)
@@ -51,7 +51,7 @@ def start_from(run: Run, dataset: Dataset, shard: Shard, tables: Tables, config:
             theirs = ids[kind].numbers_from(new_ids, np.arange(part.start, part.stop))
             is_new[kind][first : first + len(part)] = theirs == UNKNOWN
             known = np.flatnonzero(theirs != UNKNOWN)
-            rows = torch.from_numpy(stored.take(f"{kind}.values", theirs[known]))
+            rows = torch.from_numpy(stored.take(f"{kind}.values", theirs[known], config.embedding_size))
             tables.values[tables.ownership.rows(kind, part)][known] = rows.to(tables.device)
     for kind in KINDS:
         _predict_new_rows(kind, is_new[kind], shard, tables, Inference(shard, tables, config))

@@ -1,0 +1,113 @@
+"""Text cells that list several IDs become a row for each. An ID that its attribute table lists is never split."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from data_prep.dataset import ends
+from data_prep.errors import InputError
+from data_prep.options import MAX_ID_BYTES, PrepareOptions
+from data_prep.reading.cells import BRACKETS, Delimited, JoinedCells, are_bracketed
+from data_prep.reading.columns import NODE_TABLES
+from data_prep.reading.ids import ALWAYS_MISSING, null_words_in, refuse_long_ids, without_words
+from data_prep.reading.origin import Origin
+from data_prep.tables import SCAN_ROWS, Piece, Tables
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+# JSON, and the way in which Python, NumPy, Spark and PostgreSQL print a list.
+_BRACKETED_PARTS = r"""CASE
+    WHEN NOT regexp_matches(cell, '(?s)^[\[({].*[\])}]$') THEN [cell]
+    WHEN cell[1] = '[' AND json_valid(cell) THEN json_extract_string(cell, '$[*]')
+    ELSE list_transform(
+        regexp_extract_all(regexp_replace(cell[2:-2], 'np\.\w+\(([^)]*)\)', '\1', 'g'), $element),
+        lambda part: regexp_replace(trim(part), '^"(.*)"$|^''(.*)''$', '\1\2'))
+    END"""
+_QUOTED = r""""[^"]*"|'[^']*'|"""
+
+
+class Expander:
+    def __init__(self, tables: Tables, options: PrepareOptions, connection: "DuckDBPyConnection") -> None:
+        self.tables, self.options, self.connection = tables, options, connection
+
+    def run(self) -> None:
+        expanded = set()
+        # Bundles' contents come first, since they are the plainest case, and then vouch for the other tables' parts.
+        for (source, kind), cells in sorted(self.tables.joined.items(), key=lambda entry: entry[0][0] != "bundle_item"):
+            may_split = cells.sample and source not in NODE_TABLES and not self.options.literal_ids
+            if separator := may_split and self._separator(source, kind, cells):
+                if source in expanded:
+                    raise InputError(f"{self._origin(source)} has lists in two columns of IDs. Expand one of them.")
+                expanded.add(source)
+                self._expand(source, kind, separator, any("," in cell for cell in cells.sample))
+            elif cells.too_long:
+                raise InputError(f"{cells.too_long} is over the limit of {MAX_ID_BYTES} bytes for an ID. Shorten it.")
+
+    def _pieces(self, kind: str) -> Iterator[Piece]:
+        return (piece for pieces in self.tables.pieces.values() for piece in pieces if kind in piece.columns)
+
+    def _origin(self, source: str) -> str:
+        pieces = (piece for pieces in self.tables.pieces.values() for piece in pieces)
+        return next((piece.origin for piece in pieces if piece.source == source), source)
+
+    def _present(self, kind: str, ids: set[str], pieces: Iterator[Piece]) -> set[str]:
+        wanted, found = pa.array(list(ids), pa.string()), set()
+        for batch in (batch for piece in pieces for batch in piece.batches([kind])):
+            found.update(batch[kind].filter(pc.is_in(batch[kind], wanted)).unique().to_pylist())
+        return found
+
+    def _separator(self, source: str, kind: str, joined: JoinedCells) -> str | None:
+        listed = self._present(kind, set(joined.sample), iter(self.tables.pieces[f"{kind}s"]))
+        if not (cells := [cell for cell in joined.sample if cell not in listed]):
+            return None
+        if are_bracketed(cells, joined.are_common):
+            return BRACKETS
+        if forced := self.options.list_separator:
+            # Users' IDs often hold such marks, as in auth0|123.
+            return forced if kind != "user" and any(forced in cell for cell in cells) else None
+        delimited = Delimited.of(cells)
+        parts = {part for parts in delimited.lists.values() for part in parts}
+        known = self._present(kind, parts, self._pieces(kind))
+        known |= self._present(kind, set(cells), (piece for piece in self._pieces(kind) if piece.source != source))
+        one_row_each = (source, kind) == ("bundle_item", "item") and self._bundles_have_one_row_each()
+        are_lists = delimited.are_lists(known, joined.are_common, one_row_each, self._origin(source))
+        return delimited.separator if are_lists else None
+
+    def _bundles_have_one_row_each(self) -> bool:
+        self.connection.register("contents", self.tables.scan("bundle_item", ["bundle", "item"]))
+        query = "SELECT count(DISTINCT bundle) >= 0.9 * count(DISTINCT (bundle, item)) FROM contents"
+        return self.connection.sql(query).fetchall()[0][0]
+
+    def _expand(self, source: str, kind: str, separator: str, has_commas: bool) -> None:
+        tables, connection = self.tables, self.connection
+        connection.register("described", tables.scan(f"{kind}s", [kind]))
+        connection.execute("CREATE OR REPLACE TABLE listed AS FROM described")
+        real_words = {word for batch in tables.scan(f"{kind}s", [kind]) for word in null_words_in(batch[kind])}
+        parts, values = "list_transform(string_split(cell, $mark), lambda part: trim(part))", {"mark": separator}
+        if separator == BRACKETS:
+            parts, values = _BRACKETED_PARTS, {"element": _QUOTED + (r"[^,\s][^,]*" if has_commas else r"\S+")}
+        query = f"""
+            SELECT * EXCLUDE (cell), unnest(CASE WHEN cell IN (FROM listed) THEN [cell] ELSE {parts} END) AS "{kind}"
+            FROM (SELECT * RENAME ("{kind}" AS cell) FROM staged)"""
+
+        def checked(rows: pa.RecordBatchReader, origin: Origin) -> Iterator[pa.RecordBatch]:
+            for batch in rows:
+                ids = without_words(batch[kind], null_words_in(batch[kind]) - real_words | ALWAYS_MISSING)
+                refuse_long_ids(pc.greater(pc.binary_length(ids), MAX_ID_BYTES), ids, origin)
+                unusable = pc.match_substring_regex(ids, r'^(\.\.\.|\{".*\}|\[.*\])$')
+                origin.refuse(unusable, ids, "stands in a list of IDs, and is none. Export a row for each ID.")
+                tables.dropped[source][f"no {kind}_id"] += ids.null_count
+                yield batch.filter(ids.is_valid())
+
+        for table, pieces in list(tables.pieces.items()):
+            for piece in [p for p in pieces if p.source == source and kind in ends(table)]:
+                connection.register("staged", piece.scan())
+                rows = connection.sql(query, params=values).to_arrow_reader(SCAN_ROWS)
+                rows = pa.RecordBatchReader.from_batches(rows.schema, checked(rows, Origin(piece.origin)))
+                pieces.remove(piece)
+                pieces += tables.write(rows, piece.origin, source)
+        way = "as bracketed lists" if separator == BRACKETS else f"at {separator!r}"
+        tables.notes.append(f"{source}'s {kind}_id cells were split {way}. --literal-ids would keep them whole")

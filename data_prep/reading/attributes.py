@@ -1,0 +1,36 @@
+"""The columns of a users, bundles or items table, in types that can be stored and compared."""
+
+import re
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from data_prep.reading.arrays import is_number
+from data_prep.reading.columns import tidy
+
+# The names that pandas, Polars, Dask and R give to row numbers.
+_ROW_NUMBERS = re.compile(r"|index|index_level_\d+|level_\d+|unnamed_\d+|row_(nr|number|num|names?)|null_dask_index")
+
+
+def is_row_number(name: str) -> bool:
+    return bool(_ROW_NUMBERS.fullmatch(tidy(name)))
+
+
+def as_attribute(column: pa.Array) -> pa.Array | None:
+    """None for what has no single value to compare, such as lists, maps and images."""
+    type_ = column.type
+    if pa.types.is_duration(type_):
+        per_second = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[type_.unit]
+        return pc.divide(column.view(pa.int64()).cast(pa.float64(), safe=False), per_second)
+    if is_number(type_) and not pa.types.is_integer(type_):
+        numbers = column.cast(pa.float64()) if pa.types.is_decimal(type_) else column
+        return pc.if_else(pc.is_nan(numbers), None, numbers)
+    if pa.types.is_timestamp(type_):
+        return column.cast(pa.timestamp("us", type_.tz and "UTC"), safe=False)
+    if pa.types.is_integer(type_) or pa.types.is_boolean(type_) or pa.types.is_date32(type_):
+        return column
+    try:
+        text = column.cast(pa.string())
+    except pa.ArrowException:
+        return None
+    return pc.if_else(pc.equal(text, ""), None, text)

@@ -1,0 +1,24 @@
+"""What a run of format 1 stored, in today's shape."""
+
+from typing import Any
+
+_GATES = ["always", "short_history", "no_buyers", "no_demographics"]
+_WALK_FEATURES = ["relative", "relative_root", "root"]
+_FEATURES = {
+    "popularity": ["log", "log_squared", "none"],
+    "recent_popularity": ["log"],
+    "bundle_size": ["log", "log_squared"],
+    "cecf": ["probability", "habit"],
+}
+
+
+def with_named_weights(scorer: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 named only the signal behind each column of the reranker's weights."""
+    if "signals" not in scorer:
+        return scorer
+    views = ["bundle_view", "item_view"][: scorer["signals"].count("embeddings") // 2]
+    named = _FEATURES | {"embeddings": [*views, *(f"{view}_by_popularity" for view in views)]}
+    features = [
+        f"{signal}.{own}" for signal in dict.fromkeys(scorer["signals"]) for own in named.get(signal, _WALK_FEATURES)
+    ]
+    return scorer | {"gates": _GATES[: len(scorer["weights"])], "features": features}
