@@ -66,7 +66,7 @@ def echo(bench: Bench) -> Figures:
 def echo_by_chance(bench: Bench) -> Figures:
     """The same when purchases are random, and users have a tenth of all items, so that a hole would show."""
     for dated in (False, True):
-        for share in (0.3, 0.5, 0.8, 1):
+        for share in (0, 0.3, 0.5, 0.8, 1):
             figures = _reported_and_served(bench, *shop(share, dated, tastes=1, own_items=ITEMS // 10))
             yield {"dated": dated, "logged_share": share, "chance": 20 / (BUNDLES - 0.7 * PURCHASES)} | figures
 

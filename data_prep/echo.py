@@ -22,7 +22,7 @@ ENTRIES_MEASURED, ENTRIES_COMPARED = 2_000_000, 100_000
 UNLIKELY_SHARE = 0.25
 # Echo is a logged share of LEAST_SHARE that is well above what taste gives, or any of PLAIN_SHARE.
 LEAST_SHARE, TIMES_TASTE, PLAIN_SHARE = 0.04, 3.0, 0.2
-STANDARD_ERRORS = 4.0
+STANDARD_ERRORS, FEWEST_ENTRIES = 4.0, 50
 _ENTRIES_AT_ONCE = 1 << 22
 
 
@@ -94,12 +94,14 @@ class Guard:
 
 
 class _Entries(NamedTuple):
-    """Some users, each with every item of one bundle."""
+    """Pairs of a user and an item."""
 
     has: np.ndarray
     # The chance of that from activity and popularity alone, and how many of the user's own bundles hold the item.
     expected: np.ndarray
     sales: np.ndarray
+    # The user's rows times the item's. Unlike `expected`, it does not depend on which rows bundles explain.
+    degrees: np.ndarray
     # So that bundles count equally.
     weights: np.ndarray
 
@@ -114,6 +116,8 @@ class _Sample:
         self.contents, self.owned = contents, pair_keys(user_items)
         users, owners, items = int(pairs["source"][-1]) + 1, user_items["source"], user_items["target"]
         self.bought = as_matrix(pairs["source"], pairs["target"], (users, contents.shape[0]))
+        self.items = as_matrix(owners, items, (users, contents.shape[1]))
+        self.item_degrees = np.bincount(items, minlength=contents.shape[1])
         self.explained = (self.bought @ contents).sorted_indices()
         free = self.explained[owners, items] == 0
         self.user_rows, self.item_rows = np.bincount(owners, free, users), np.bincount(items, free, contents.shape[1])
@@ -125,15 +129,29 @@ class _Sample:
             self.item_shares /= max(self.item_shares.sum(), 1e-9)
             self.activity = _activity(self.user_rows, self.explained, self.item_shares)
 
-    def entries(self, users: np.ndarray, bundles: np.ndarray) -> _Entries:
+    def of_bundles(self, users: np.ndarray, bundles: np.ndarray) -> _Entries:
         pair, items = self.contents[bundles].nonzero()
-        users = users[pair]
-        has, sales = among(users.astype(np.int64) << 32 | items, self.owned), self.explained[users, items]
+        return self.entries(users[pair], items, 1 / np.diff(self.contents.indptr)[bundles][pair])
+
+    def to_their_taste(self, users: np.ndarray, bundles: np.ndarray) -> Iterator[_Entries]:
+        """Items near a pair: a fellow buyer's own, those of their other bundles, and those of a similar bundle."""
+        repeats = max(1, ENTRIES_COMPARED // len(users))
+        fellows = _neighbour(buyers := self.bought.T.tocsr(), np.repeat(bundles, repeats), "fellow")
+        others = fellows != np.repeat(users, repeats)
+        items = _neighbour(self.items, fellows[others], "item")
+        yield self.entries(np.repeat(users, repeats)[others], items, np.ones(len(items)))
+        for graph in (buyers, self.contents):
+            yield self.of_bundles(users, _neighbour(graph.T.tocsr(), _neighbour(graph, bundles, "there"), "back"))
+
+    def entries(self, users: np.ndarray, items: np.ndarray, weights: np.ndarray) -> _Entries:
+        has = among(users.astype(np.int64) << 32 | items, self.owned)
+        sales = self.explained[users, items] if len(users) else np.zeros(0)
         # A row must not count towards its own expectation.
         own = has & (sales == 0)
         activity = self.activity[users] * (1 - own / np.maximum(self.user_rows[users], 1))
         shares = self.item_shares[items] * (1 - own / np.maximum(self.item_rows[items], 1))
-        return _Entries(has, np.minimum(activity * shares, 1), sales, 1 / np.diff(self.contents.indptr)[bundles][pair])
+        degrees = (np.diff(self.items.indptr)[users] - has) * (self.item_degrees[items] - has)
+        return _Entries(has, np.minimum(activity * shares, 1), sales, degrees, weights)
 
 
 def _neighbour(graph: sparse.csr_array, rows: np.ndarray, purpose: str) -> np.ndarray:
@@ -157,18 +175,17 @@ def measure(pairs: Arrays, user_items: Arrays, contents: sparse.csr_array) -> tu
     rows = np.flatnonzero(np.isin(pairs["split"], TRAINING))
     rows = rows[:: max(1, min(sizes[pairs["target"][rows]].sum() // ENTRIES_COMPARED, len(rows) // 2000))]
     users, bundles = pairs["source"][rows], pairs["target"][rows]
-    own, others = sample.entries(users, bundles), sample.entries(np.roll(users, len(users) // 2), bundles)
+    own, others = sample.of_bundles(users, bundles), sample.of_bundles(np.roll(users, len(users) // 2), bundles)
 
-    # Bundles to the user's taste that they did not buy: those with a buyer, or an item, in common with theirs.
-    unlikely = np.quantile(own.expected, UNLIKELY_SHARE)
+    unlikely = np.quantile(own.degrees, UNLIKELY_SHARE)
     taste, lifts = 0.0, []
-    for graph in (sample.bought.T.tocsr(), contents):
-        alike = sample.entries(users, _neighbour(graph.T.tocsr(), _neighbour(graph, bundles, "there"), "back"))
+    for alike in sample.to_their_taste(users, bundles):
         free = alike.sales == 0
-        taste = max(taste, alike.share(free & (alike.expected <= unlikely)))
+        if np.count_nonzero(comparable := free & (alike.degrees <= unlikely)) >= FEWEST_ENTRIES:
+            taste = max(taste, alike.share(comparable))
         lifts.append((alike.has[free].sum() + 1) / (alike.expected[free].sum() + 1))
 
-    chosen = own.expected <= unlikely
+    chosen = own.degrees <= unlikely
     logged = _logged_share(own.share(chosen), taste, own.sales[chosen], own.weights[chosen])
     gap, error = own.share(chosen) - taste, np.sqrt(max(own.share(chosen) + taste, 1e-9) / 2 / chosen.sum())
     stands_out = logged >= PLAIN_SHARE or (logged >= LEAST_SHARE and own.share(chosen) >= TIMES_TASTE * taste)

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 import hclbr_dist as api
 from data_prep.checksums import read_checked, write_checked
-from data_prep.dataset import KINDS, RELATIONS, Split, ends
+from data_prep.dataset import KINDS, RELATIONS, Split, attribute_file, ends
 from hclbr_dist.store.arrays import Arrays
 from hclbr_dist.store.run import Run
 
@@ -132,3 +132,41 @@ def _records(content):
         if kind in (1, 4):
             yield Record.FromString(pending)
             pending = b""
+
+
+def prepared(folder, tables, **options):
+    return api.prepare(write_source(folder / "source", **tables), folder / "dataset", api.PrepareOptions(**options))
+
+
+def pairs(table):
+    return list(zip(table["user_id"].to_pylist(), table["bundle_id"].to_pylist(), strict=True))
+
+
+def flip_bit(file, bit):
+    content = bytearray(file.read_bytes())
+    content[bit // 8] ^= 1 << bit % 8
+    file.write_bytes(content)
+
+
+def grid_shop(dates=None):
+    """Sixty users with six of thirty bundles each, and three of 32 items in a bundle. `dates` are of those six."""
+    bought = [
+        [f"u{user}", f"b{(user + 3 * nth) % 30}", *([dates[nth]] if dates else [])]
+        for user in range(60)
+        for nth in range(6)
+    ]
+    contents = [[f"b{bundle}", f"i{bundle + nth}"] for bundle in range(30) for nth in range(3)]
+    return {
+        "user_bundle": [["user_id", "bundle_id", *["timestamp"] * bool(dates)], *bought],
+        "bundle_item": [["bundle_id", "item_id"], *contents],
+    }
+
+
+def attributes(dataset, kind):
+    rows, names = pq.read_table(attribute_file(dataset.folder, kind).path).to_pylist(), ids(dataset, kind)
+    return {names[row.pop("number")]: row for row in rows}
+
+
+def popularity_model(dataset, folder):
+    api.train(dataset.location, folder / "run", model="popularity")
+    return api.Recommender.load(folder / "run")

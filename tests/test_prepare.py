@@ -19,13 +19,9 @@ from data_prep import download, numbering
 from data_prep.dataset import RELATIONS, Dataset, Split, reverse
 from data_prep.storage import Location
 from hclbr_dist import InputError, PrepareOptions, SynthOptions
-from tests.helpers import all_edges, edges, ids, random_tables, write_source
+from tests.helpers import all_edges, edges, ids, prepared, random_tables, write_source
 
 TRAIN, VALIDATION, TEST, WITHHELD, RETURNED = Split
-
-
-def prepared(folder, tables, **options):
-    return api.prepare(write_source(folder / "source", **tables), folder / "dataset", PrepareOptions(**options))
 
 
 @settings(max_examples=10)
@@ -94,38 +90,6 @@ def test_a_given_split_is_kept_and_a_pair_is_never_on_both_sides(tmp_path):
     given = {"user_bundle_train": [header, *rows[:100]], "user_bundle_tune": [header, *rows[98:120]]}
     pairs = edges(prepared(tmp_path, tables | given), "user_bundle")
     assert pairs == {tuple(row): TRAIN if at < 100 else VALIDATION for at, row in enumerate(rows[:120])}
-
-
-@pytest.mark.parametrize("partitions", [1, 3])
-def test_echo_withholds_just_what_only_a_held_out_bundle_explains(tmp_path, partitions):
-    tables = random_tables(6, users=60, bundles=50, items=150)
-    assert WITHHELD not in edges(prepared(tmp_path, tables), "user_item").values()
-    contents = [tuple(row) for row in tables["bundle_item"][1:]]
-    tables["user_item"] += [
-        [user, item] for user, bundle in tables["user_bundle"][1:] for b, item in contents if b == bundle
-    ]
-    dataset = prepared(tmp_path, tables, partitions=partitions)
-    explained = {True: set(), False: set()}
-    for (user, bundle), split in edges(dataset, "user_bundle").items():
-        explained[split == TRAIN] |= {(user, item) for b, item in contents if b == bundle}
-    assert set(edges(dataset, "user_item", [WITHHELD])) == explained[False] - explained[True] != set()
-    assert not edges(prepared(tmp_path, tables, keep_echo=True), "user_item", [WITHHELD])
-
-
-def test_echo_that_is_logged_just_before_its_purchase_is_withheld_too(tmp_path):
-    tables = random_tables(6, users=60, bundles=50, items=150, dated=True)
-    echoes = [
-        (user, bundle, item, moment)
-        for user, bundle, moment in tables["user_bundle"][1:]
-        for b, item in tables["bundle_item"]
-        if b == bundle
-    ]
-    tables["user_item"][1:] = [[user, item, moment - 60] for user, _, item, moment in echoes]
-    dataset = prepared(tmp_path, tables, split="last")
-    training = edges(dataset, "user_bundle", [TRAIN])
-    assert set(edges(dataset, "user_item", [TRAIN])) == {
-        (u, item) for u, bundle, item, _ in echoes if (u, bundle) in training
-    }
 
 
 def test_where_since_and_sampling_cut_rows_and_count_them(tmp_path):

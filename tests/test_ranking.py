@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.optimize import minimize
+from scipy.optimize import linprog, minimize
 from scipy.special import logsumexp
 
 import hclbr_dist as api
@@ -198,3 +198,14 @@ def test_a_budget_picks_the_best_set_that_it_can_pay_for(candidates, budget, k):
     sets = (list(some) for size in range(k + 1) for some in itertools.combinations(range(len(values)), size))
     assert len(set(chosen)) == len(chosen) <= k and cents[chosen].sum() <= budget
     assert values[chosen].sum() == max(values[some].sum() for some in sets if cents[some].sum() <= budget)
+
+
+@pytest.mark.parametrize(("k", "budget"), [(20, 500), (20, 1000), (60, 2500), (100, 2500)])
+@pytest.mark.parametrize("surcharge", [-1, 0, 5])
+def test_a_budget_is_within_a_hundredth_of_the_best_when_profit_follows_price(k, budget, surcharge):
+    prices = np.round(40 * np.random.default_rng(k).lognormal(0, 0.5, 5 * k), 2)
+    profits = 0.3 * prices + surcharge
+    chosen = within_budget(profits, prices, budget, k)
+    bound = -linprog(-profits, [prices, np.ones(len(prices))], [budget, k], bounds=(0, 1)).fun
+    assert len(set(chosen)) == len(chosen) <= k and prices[chosen].sum() <= budget + 1e-9
+    assert profits[chosen].sum() >= 0.99 * bound

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -183,6 +184,39 @@ def test_a_stopped_job_leaves_no_worker_and_a_run_that_resumes(head, shop, tmp_p
     step = max(int(file.parent.name.split("-")[1]) for file in run.glob("checkpoints/step-*/index.json"))
     metrics = api.train(shop.location, run, **settings | {"max_steps": step + 10})
     assert [row["step"] for row in metrics["history"]] == list(range(10, step + 11, 10))
+
+
+CALLERS_PROGRAM = """
+import os, sys
+import ray
+import hclbr_dist as api
+
+dataset, folder, shop_run = sys.argv[1:]
+own = {"num_cpus": 2, "include_dashboard": False, "object_store_memory": 10**8, "_temp_dir": os.environ["HOME"]}
+
+def train(name):
+    before = dict(os.environ)
+    assert api.train(dataset, f"{folder}/{name}", workers=2, threads=1, max_steps=2, plan="sampled")["steps"] == 2
+    assert dict(os.environ) == before
+
+ray.init(**own)
+ray.shutdown()
+train("between")
+ray.init(**own)
+model = api.Recommender.load(shop_run)
+served = ray.get(ray.remote(lambda given: given.recommend("u1")).remote(model))
+assert served["bundle_id"] == model.recommend("u1")["bundle_id"]
+train("within")
+assert ray.is_initialized()
+ray.shutdown()
+"""
+
+
+def test_a_callers_own_ray_works_before_around_and_after_training(tiny, shop_run, tmp_path):
+    with tempfile.TemporaryDirectory(prefix="own-", dir="/tmp") as home:
+        quiet = {name: value for name, value in private_environment(Path(home)).items() if "AUTH" not in name}
+        command = [sys.executable, "-c", CALLERS_PROGRAM, tiny.location.path, tmp_path, shop_run]
+        subprocess.run(command, env=os.environ | quiet, check=True, timeout=240)
 
 
 def test_gpu_nodes_that_have_yet_to_start_are_used_with_cores_for_sampling():

@@ -50,6 +50,12 @@ def test_the_echo_guard_stops_mealrec_giving_its_answers_away(real_data, tmp_pat
     )
 
 
+@pytest.mark.parametrize("name", ["Youshu", "NetEase-subset", "Journey-coupons"])
+def test_taste_is_not_taken_for_echo(real_data, tmp_path, name):
+    echo = api.prepare(real_data / name, tmp_path).manifest["summary"]["echo"]
+    assert echo["own_bundles"] > 2 * echo["other_bundles"] and not echo["found"]
+
+
 def test_a_budget_holds_at_steams_prices(real_data, tmp_path):
     api.train(api.prepare(real_data / "Steam-no-items", tmp_path / "dataset").location, tmp_path / "run", model="cecf")
     with open(real_data / "Steam-no-items" / "bundles.csv") as file:

@@ -10,7 +10,7 @@ import pytest
 import hclbr_dist as api
 from hclbr_dist import InputError, Recommender, RecommendOptions
 from hclbr_dist.ranking import bulk
-from tests.helpers import QUICK, edges, random_tables, write_source
+from tests.helpers import QUICK, edges, pairs, random_tables, write_source
 
 USERS = [f"u{number}" for number in range(60)]
 # The catalogue has four tastes, and a product's is its index modulo that.
@@ -25,10 +25,6 @@ def recommender(shop_run):
 @pytest.fixture(scope="module")
 def bundles(shop_source):
     return pq.read_table(shop_source / "bundles").to_pandas().set_index("bundle_id")
-
-
-def pairs(table):
-    return list(zip(table["user_id"].to_pylist(), table["bundle_id"].to_pylist(), strict=True))
 
 
 def main_taste(table):

@@ -11,7 +11,7 @@ from hclbr_dist import InputError
 from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.run import SCORER, Run
 from hclbr_dist.training.warm_start import start_from
-from tests.helpers import QUICK, edges, given_split, ids, served_tables, without_ids
+from tests.helpers import QUICK, edges, given_split, grid_shop, ids, prepared, served_tables, without_ids
 from tests.steps import parts_for
 
 BRIEF = QUICK | {"max_steps": 1}
@@ -104,3 +104,27 @@ def test_a_refused_warm_start_leaves_its_folder_free(shop, shop_run, tmp_path):
     with pytest.raises(InputError, match="holds a password") as refusal:
         api.train(shop.location, tmp_path / "other", init_from="s3://key:secret@bucket/run")
     assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("days_away", [1, 2])
+def test_a_trained_pair_is_not_scored_after_its_user_or_bundle_was_away(side, days_away, tmp_path):
+    tables = grid_shop()
+    header, *rows = tables["user_bundle"]
+    away = ("u0", "b0")[side]
+
+    def day(number, train, test, contents):
+        valid = [[f"u{user}", f"b{(user + 1 + 3 * number) % 30}"] for user in range(1, 60)]
+        parts = {"train": train, "valid": [row for row in valid if away not in row], "test": test}
+        given = {f"user_bundle_{name}": [header, *own] for name, own in parts.items() if own}
+        dataset = prepared(tmp_path / f"day{number}", given | {"bundle_item": contents})
+        earlier = {"init_from": tmp_path / f"run{number - 1}"} if number else {}
+        return api.train(dataset.location, tmp_path / f"run{number}", **BRIEF, **earlier)
+
+    day(0, rows, [], tables["bundle_item"])
+    others = [row for row in rows if away not in row]
+    for number in range(1, days_away + 1):
+        day(number, others, [], [row for row in tables["bundle_item"] if away not in row])
+    back = [row for row in rows if away in row]
+    scored = day(days_away + 1, others, [*back, ["u7", "b9"]], tables["bundle_item"])["users"]["test"]
+    assert (scored["users"], scored["seen_pairs_left_out"]) == (1, len(back))

@@ -72,4 +72,6 @@ def _read(part: Part, kind: str) -> pa.Table:
         return _typed(table, kind, are_numbers)
     if len(table) > 1:
         raise InputError(f"{part} has several columns and no header. Name one {column}, or write one ID on each line.")
-    return pa.table({column: pa.concat_arrays([*table[column].chunks, *unnamed])})
+    cells = pa.concat_arrays([*table[column].chunks, *unnamed])
+    is_bracketed = cells[0].as_py().startswith("[") and cells[-1].as_py().endswith("]")
+    return pa.table({column: pc.utf8_trim(cells, "[]'\"") if is_bracketed else cells})

@@ -115,7 +115,7 @@ def _settled(run: Run, options: RecommendOptions) -> RecommendOptions:
             catalogue, kind = _recommender(run).catalogue, options.products
             ids = lists[name] = listed_ids(given, name, kind, catalogue)
             if unknown := catalogue.look_up(kind, ids)[1]:
-                _say_unknown(unknown, len(ids), kind, f"in --{name} are unknown, and change nothing")
+                _say_unknown(unknown, len(ids), kind, f"in --{name} are unknown")
     now = datetime.now(UTC).isoformat()
     return replace(options, at=options.at or now, allow=lists.get("allow"), exclude=lists.get("exclude"))
 
