@@ -64,6 +64,7 @@ def serve_reference(bench: Bench) -> Figures:
     users, excluded, out = bench.work / "users.txt", bench.work / "excluded.txt", bench.fresh("out")
     users.write_text("".join(f"u{number}\n" for number in range(0, 10**7, 100)))
     excluded.write_text("".join(f"b{number}\n" for number in range(0, 10**6, 10)))
+    yield {"first answer": hclbr("recommend", run, bench.fresh("one"), "--user", "u1").figures()}
     measured = hclbr("recommend", run, out, "--users", users, "--exclude", excluded)
     yield {"recommend": measured.figures(), "users_per_second": 10**5 / measured.seconds} | json.loads(
         (out / "_summary.json").read_text()
