@@ -8,19 +8,23 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from benchmarks.bench import Bench, Figures
 from hclbr_dist.ops.knapsack import within_budget
 
-CASES = 20
+CASES = 24
 SOLVER_SECONDS = 0.5
 
 
 def budget(bench: Bench) -> Figures:
-    """Profit is 0.3 of the price plus 5, so nearly every set that spends the budget is as good as any other."""
+    """Profit is 0.3 of the price plus 5, so that many sets nearly tie, or it rises faster than the price."""
     rng = np.random.default_rng(0)
     within_budget(np.ones(3), np.ones(3), 2, 3)
-    for k, money in ((5, 150), (20, 100), (20, 500), (20, 1000), (100, 2500), (1000, 20_000)):
+    for k, money in ((5, 150), (20, 100), (20, 500), (20, 1000), (30, 200), (60, 500), (100, 2500), (1000, 20_000)):
         times, shares = [], []
         for case in range(CASES):
             prices = np.round(40 * rng.lognormal(0, 0.5, max(5 * k, 100)), 2)
             profits = 0.3 * prices + 5
+            if case >= CASES // 2:
+                # A few dear bundles, with most of the profit, can take the whole budget.
+                prices = np.round(rng.lognormal(3, 1, len(prices)), 2)
+                profits = prices**1.5 + 50 * (case % 3)
             # Scaled as `--beta 1` does, and as they are.
             values = (profits - profits.min() * (case % 2)) / profits.max()
             started = time.perf_counter()

@@ -29,7 +29,8 @@ def overlapping(bench: Bench) -> Figures:
     """Fifty pairs of `prepare` on one DATASET, and `train` again and again beside them."""
     sources = [str(api.synth(bench.fresh(f"source{n}"), api.SynthOptions(600, 400, 600, seed=n))) for n in (0, 1)]
     api.prepare(sources[0], place := bench.fresh("dataset"))
-    rng, exits, trainings, whole, most_folders = random.Random(0), Counter[int](), [], 0, 0
+    rng, exits, whole, most_folders = random.Random(0), Counter[int](), 0, 0
+    trainings: list[subprocess.Popen[bytes]] = []
     for _ in range(50):
         if not trainings or trainings[-1].poll() is not None:
             settings = ("max_steps=300", "threads=1", "wandb_mode=disabled")

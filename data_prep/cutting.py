@@ -57,6 +57,8 @@ class Cutter:
             tables.dropped["user_bundle"]["view beside purchases"] += tables.count(views)
             del tables.pieces[views]
         else:
+            if relation != "user_item" and tables.pieces[views] and tables.pieces[relation]:
+                tables.notes.append("views were kept as user-bundle pairs, since no event is known to be a purchase")
             self._move(views, relation)
 
     def _take_given_split(self) -> None:

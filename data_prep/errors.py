@@ -12,7 +12,7 @@ class Damaged(InputError):
     """A stored file is missing, or is not what was written."""
 
     def __str__(self) -> str:
-        return f"{self.args[0]} is missing or damaged. Copy it again, or make it anew."
+        return f"{self.args[0]} is missing or damaged. Copy it again, or prepare or train into a new folder."
 
 
 class Diverged(ArithmeticError):

@@ -26,6 +26,8 @@ _BRACKETED_PARTS = r"""CASE
         regexp_extract_all(regexp_replace(cell[2:-2], 'np\.\w+\(([^)]*)\)', '\1', 'g'), $element),
         lambda part: regexp_replace(trim(part), '^"(.*)"$|^''(.*)''$', '\1\2'))
     END"""
+# A list with a gap in it is printed as floats.
+_WHOLE_PARTS = r"list_transform({}, lambda part: regexp_replace(part, '^(-?\d+)\.0*$', '\1'))"
 _QUOTED = r""""[^"]*"|'[^']*'|"""
 
 
@@ -73,7 +75,7 @@ class Expander:
         known = self._present(kind, parts, self._pieces(kind))
         known |= self._present(kind, set(cells), (piece for piece in self._pieces(kind) if piece.source != source))
         one_row_each = (source, kind) == ("bundle_item", "item") and self._bundles_have_one_row_each()
-        are_lists = delimited.are_lists(known, joined.are_common, one_row_each, self._origin(source))
+        are_lists = delimited.are_lists(known, joined.are_common, one_row_each, kind == "item", self._origin(source))
         return delimited.separator if are_lists else None
 
     def _bundles_have_one_row_each(self) -> bool:
@@ -86,12 +88,16 @@ class Expander:
         connection.register("described", tables.scan(f"{kind}s", [kind]))
         connection.execute("CREATE OR REPLACE TABLE listed AS FROM described")
         real_words = {word for batch in tables.scan(f"{kind}s", [kind]) for word in null_words_in(batch[kind])}
-        parts, values = "list_transform(string_split(cell, $mark), lambda part: trim(part))", {"mark": separator}
+        parts, values = (
+            "list_transform(string_split(cell, $mark), lambda part: trim(part, e' \\r'))",
+            {"mark": separator},
+        )
         if separator == BRACKETS:
-            parts, values = _BRACKETED_PARTS, {"element": _QUOTED + (r"[^,\s][^,]*" if has_commas else r"\S+")}
-        query = f"""
-            SELECT * EXCLUDE (cell), unnest(CASE WHEN cell IN (FROM listed) THEN [cell] ELSE {parts} END) AS "{kind}"
-            FROM (SELECT * RENAME ("{kind}" AS cell) FROM staged)"""
+            parts, values = (
+                _WHOLE_PARTS.format(_BRACKETED_PARTS),
+                {"element": _QUOTED + (r"[^,\s][^,]*" if has_commas else r"\S+")},
+            )
+        unnested = f"unnest(CASE WHEN cell IS NULL OR cell IN (FROM listed) THEN [cell] ELSE {parts} END)"
 
         def checked(rows: pa.RecordBatchReader, origin: Origin) -> Iterator[pa.RecordBatch]:
             for batch in rows:
@@ -103,10 +109,15 @@ class Expander:
                 yield batch.filter(ids.is_valid())
 
         for table, pieces in list(tables.pieces.items()):
-            for piece in [p for p in pieces if p.source == source and kind in ends(table)]:
+            # The lines of a bundle's sale name its items too, for matching returns.
+            column = kind if table not in NODE_TABLES and kind in ends(table) else "line" if kind == "item" else None
+            for piece in [p for p in pieces if p.source == source and column in p.columns]:
                 connection.register("staged", piece.scan())
+                query = f"""SELECT * EXCLUDE (cell), {unnested} AS "{column}"
+                    FROM (SELECT * RENAME ("{column}" AS cell) FROM staged)"""
                 rows = connection.sql(query, params=values).to_arrow_reader(SCAN_ROWS)
-                rows = pa.RecordBatchReader.from_batches(rows.schema, checked(rows, Origin(piece.origin)))
+                if column == kind:
+                    rows = pa.RecordBatchReader.from_batches(rows.schema, checked(rows, Origin(piece.origin)))
                 pieces.remove(piece)
                 pieces += tables.write(rows, piece.origin, source)
         way = "as bracketed lists" if separator == BRACKETS else f"at {separator!r}"

@@ -2,7 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterator
+from dataclasses import MISSING, dataclass, field, fields
 from datetime import date
 from typing import Any
 
@@ -42,11 +43,16 @@ def plain_value(value: Any) -> Any:
 def make_plain(options: Any) -> None:
     """Give each option the type that is declared for it, however Python code spelt it."""
     for declared in fields(options):
-        if (
-            declared.metadata.get("metavar") == "FILE"
-            or (value := plain_value(getattr(options, declared.name))) is None
-        ):
+        value = getattr(options, declared.name)
+        if value is None:
+            value = {} if declared.default is MISSING else declared.default
+        if declared.metadata.get("metavar") == "FILE" or value is None:
+            # An iterator would be used up by the first call.
+            object.__setattr__(options, declared.name, list(value) if isinstance(value, Iterator) else value)
             continue
+        value = plain_value(value)
+        if declared.default is MISSING and not isinstance(value, dict):
+            raise InputError(f"{declared.name} is given as a {type(value).__name__}. Give a dict.")
         if number_type := declared.metadata.get("type"):
             try:
                 if (number := number_type(value)) != value and not isinstance(value, str):

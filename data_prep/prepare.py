@@ -129,7 +129,7 @@ class _Preparation:
         described = [kind for kind in KINDS if numbered[kind].rows.get(f"{kind}s")]
         written = self._each(
             "Attributes",
-            [partial(write_attributes, k, tables, folder, self.memory, options.decimal_mark) for k in described],
+            [partial(write_attributes, k, tables, folder, self.memory, self._decimal_mark(k)) for k in described],
         )
         for kind, (_, kept) in zip(described, written, strict=True):
             tables.dropped[f"{kind}s"]["repeat"] += numbered[kind].rows[f"{kind}s"] - kept
@@ -192,6 +192,10 @@ class _Preparation:
             },
             "checksums": self._finish_files(),
         }
+
+    def _decimal_mark(self, kind: str) -> str | None:
+        is_json = all(part.format == "json" for part in self.source.files[f"{kind}s"])
+        return self.options.decimal_mark or ("." if is_json else None)
 
     def _write_graphs(self, partitions: Partitions, plan: _Plan) -> Tally:
         parts, tally = range(partitions.parts), Tally()

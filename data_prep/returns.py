@@ -9,20 +9,26 @@ from data_prep.tables import Tables
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-# A status such as "refunded" is the fate of its own line, unless this share of such lines follow a sale.
-LEDGER_SHARE = 0.75
+# Without order numbers, such a status is the fate of its own line, unless this share of those lines follow a sale.
+LEDGER_SHARES = {Event.CANCELLED: 0.75, Event.REFUNDED: 0.5}
 _FIRST, _LAST = -(2**62), 2**62
 
 # `line` is the item, where a bundle is sold as a line for each. The bundle is returned when all its lines are.
 _EMPTIED = """
-WITH lines AS (
+WITH units AS (
+    -- One sale may be logged as placed, paid and shipped, so only the commonest word's rows count. A quantity
+    -- with no order number always does.
+    FROM (SELECT *, count(*) OVER (PARTITION BY "user", product, line, order_id, word) AS alike FROM sales)
+    QUALIFY rank() OVER (PARTITION BY "user", product, line, order_id ORDER BY alike DESC, word) = 1
+        OR (quantity IS NOT NULL AND order_id IS NULL)
+), lines AS (
     SELECT "user", product, line, CASE WHEN line IS NULL THEN 1 ELSE min(coalesce(quantity, 1)) END AS per_bundle,
         max(coalesce(quantity, 1)) AS largest_sale
     FROM sales GROUP BY "user", product, line
     QUALIFY line IS NOT NULL OR count(*) OVER (PARTITION BY "user", product) = 1
 ), changes AS (
     SELECT s."user", s.product, s.line, s.since AS instant, false AS is_return, coalesce(s.quantity, 1) AS change
-    FROM sales s JOIN lines l ON s."user" = l."user" AND s.product = l.product AND s.line IS NOT DISTINCT FROM l.line
+    FROM units s JOIN lines l ON s."user" = l."user" AND s.product = l.product AND s.line IS NOT DISTINCT FROM l.line
     UNION ALL
     SELECT r."user", r.product, l.line, r.until, true,
         -coalesce(r.quantity * CASE WHEN r.line IS NULL THEN per_bundle ELSE 1 END, largest_sale)
@@ -50,7 +56,7 @@ def apply_returns(relation: str, tables: Tables, connection: "DuckDBPyConnection
     if not tables.pieces[relation] or not tables.pieces[f"returns_{relation}"]:
         return
     product, origin = ends(relation)[1], tables.origin(relation)
-    columns = ["user", product, "line", "quantity", "timestamp"]
+    columns = ["user", product, "line", "word", "order_id", "quantity", "timestamp"]
     connection.register("staged", tables.scan(f"returns_{relation}", [*columns, "event"]))
     connection.execute(f"""CREATE OR REPLACE TABLE returns AS
         SELECT * RENAME ({product} AS product), coalesce(timestamp, {_LAST}) AS until FROM staged""")
@@ -59,11 +65,7 @@ def apply_returns(relation: str, tables: Tables, connection: "DuckDBPyConnection
     connection.execute(f"""CREATE OR REPLACE TABLE sales AS
         SELECT * RENAME ({product} AS product), coalesce(timestamp, {_FIRST}) AS since
         FROM staged SEMI JOIN returns other ON {same_pair}""")
-    connection.execute(f"""
-        DELETE FROM returns WHERE event <> {Event.RETURN} AND event IN (
-            SELECT event FROM returns LEFT JOIN (SELECT "user", product, min(since) AS since FROM sales GROUP BY ALL)
-                USING ("user", product)
-            GROUP BY event HAVING avg(coalesce(since <= until, false)::INTEGER) < {LEDGER_SHARE})""")
+    _drop_own_fates(relation, tables, connection)
     connection.execute(f"CREATE OR REPLACE TABLE emptied AS {_EMPTIED}")
     connection.execute("""CREATE OR REPLACE TABLE fates AS
         SELECT sales.*, instant AS returned_at FROM sales ASOF LEFT JOIN emptied
@@ -79,3 +81,23 @@ def apply_returns(relation: str, tables: Tables, connection: "DuckDBPyConnection
         FROM fates WHERE returned_at < {_LAST} GROUP BY "user", product, returned_at"""
     tables.pieces[f"returned_{relation}"] = tables.write_query(connection, dated, origin)
     tables.dated.add(f"returned_{relation}")
+
+
+def _drop_own_fates(relation: str, tables: Tables, connection: "DuckDBPyConnection") -> None:
+    """Take from `returns` the lines whose status undoes only themselves."""
+    connection.execute(f"""DELETE FROM returns r WHERE event <> {Event.RETURN} AND order_id IS NOT NULL AND NOT EXISTS (
+        FROM sales s WHERE s."user" = r."user" AND s.product = r.product AND s.order_id = r.order_id)""")
+    shares = connection.sql(f"""
+        SELECT event, avg(coalesce(since <= until, false)::INTEGER)
+        FROM returns LEFT JOIN (SELECT "user", product, min(since) AS since FROM sales GROUP BY ALL)
+            USING ("user", product)
+        WHERE event <> {Event.RETURN} AND order_id IS NULL GROUP BY event ORDER BY event""").fetchall()
+    for event, share in shares:
+        if not (undoes := share >= LEDGER_SHARES[event]):
+            connection.execute("DELETE FROM returns WHERE event = ? AND order_id IS NULL", [event])
+        if share:
+            reading, other = ("undo a sale", "ignore") if undoes else ("drop only themselves", "return")
+            tables.notes.append(
+                f"{share:.0%} of the {Event(event).name.lower()} lines in {relation} follow a sale, so they {reading}. "
+                f"An order_id column, or --event WORD={other}, settles it"
+            )

@@ -1,5 +1,6 @@
 """Finding a SOURCE's tables, and their files or frames."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -37,6 +38,7 @@ class Source:
     # The benchmark layout declares its IDs as 0 to a count.
     declared_counts: dict[str, int] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def has_given_split(self) -> bool:
@@ -57,11 +59,20 @@ def find_source(given: Any, options: PrepareOptions) -> Source:
             raise InputError(f"--table {table} is unknown. {suggestion(table, TABLES)}")
         if location and isinstance(place, str) and "://" not in place and (location / place).exists():
             place = location / place
-        places[_TABLE_BY_NAME[squeeze(table)]] = as_table(place) if is_frame(place) else Location.of(place)
+        if (
+            not (is_path := isinstance(place, str | os.PathLike | Location))
+            and not is_frame(place)
+            and not hasattr(place, "iloc")
+        ):
+            raise InputError(f"{table} is given as a {type(place).__name__}. Give a path or a frame.")
+        places[_TABLE_BY_NAME[squeeze(table)]] = Location.of(place) if is_path else as_table(place)
     if location:
         places = _find_places(location, places, source)
     if places.keys() & {"user_bundle", "orders"} and options.split_method not in ("auto", "given"):
         # Another split was asked for, and there is an unsplit table to make it from.
+        source.notes += [
+            f"{table} was not read, since another split was asked for" for table in places if table in GIVEN_SPLITS
+        ]
         places = {table: place for table, place in places.items() if table not in GIVEN_SPLITS}
     _check_tables(set(places), source.name)
     source.files = {table: _parts(place, table, options) for table, place in places.items()}

@@ -15,10 +15,10 @@ from data_prep.dataset import KINDS, Split, ends
 from data_prep.errors import InputError
 from data_prep.reading.arrays import is_list, is_number, plain, without_placeholders
 from data_prep.reading.attributes import as_attribute, is_row_number
-from data_prep.reading.cells import JoinedCells
+from data_prep.reading.cells import RARE_SEPARATORS, JoinedCells
 from data_prep.reading.columns import GIVEN_SPLITS, NODE_TABLES, squeeze, tidy
 from data_prep.reading.condition import Condition
-from data_prep.reading.events import EVENT_COLUMNS, Event, EventReader
+from data_prep.reading.events import Event, EventReader, event_columns
 from data_prep.reading.ids import as_ids, null_words_in, without_words
 from data_prep.reading.parts import Part
 from data_prep.reading.timestamps import MONTH_FIRST, DateEvidence, as_timestamps
@@ -34,6 +34,7 @@ DATE_COLUMNS = ("timestamp", "available_from", "available_to")
 ORDERED_CONTENTS = "ordered_bundle_item"
 # So is a given split, because an unsplit table may lie beside it.
 GIVEN_PAIRS = "given_user_bundle"
+_ID_COLUMNS = tuple(f"{kind}_id" for kind in KINDS)
 _DATE_LIKE = r"(?i:date|time|(^|[\W_])(at|on|ts|dt|day|when)$)|[a-z](At|On)$"
 # Rows of other events than purchases are staged as tables such as viewed_user_item.
 _ROLES = {
@@ -41,6 +42,7 @@ _ROLES = {
     "returns_": (Event.CANCELLED, Event.REFUNDED, Event.RETURN),
     "disliked_": (Event.DISLIKE,),
 }
+_DROPPED = {"return": _ROLES["returns_"], "dislike": (Event.DISLIKE,), "no event": (Event.IGNORE,)}
 
 
 @dataclass
@@ -113,7 +115,10 @@ class _Stager:
         if self.table in NODE_TABLES:
             return [name for at, name in enumerate(names) if at in found.values() or not is_row_number(name)]
         in_condition = set(map(squeeze, self.condition.columns if self.condition else ()))
-        return [name for at, name in enumerate(names) if at in found.values() or squeeze(name) in in_condition]
+        # An order's number serves only to match its statuses.
+        unused = () if found.keys() & {"status", "payment_status", "line_type", "returned"} else ("order_id",)
+        used = {at for column, at in found.items() if column not in unused}
+        return [name for at, name in enumerate(names) if at in used or squeeze(name) in in_condition]
 
     def stage(self, batch: pa.RecordBatch) -> Iterator[tuple[str, pa.RecordBatch]]:
         found = self.part.columns.find(batch.schema.names)
@@ -132,11 +137,15 @@ class _Stager:
                 missing = {"user": missing["user"], "item": no_product}
             for kind, absent in missing.items():
                 self._drop(f"no {kind}_id", absent)
+        # A condition such as amount > 0 must not hide the return that undoes a sale which it keeps.
+        self.may_undo = self.keep
         if self.condition:
             meets = self.condition.test(batch, values, self.keep, self.staged.dates["timestamp"])
             if meets is not None:
                 self.staged.filtered = True
                 self._drop("--where", pc.invert(meets))
+            if self.condition.tests_time:
+                self.may_undo = self.keep
 
         if self.table in NODE_TABLES:
             yield self.table, self._attributes(batch, found, raw, values).filter(self.keep)
@@ -152,7 +161,7 @@ class _Stager:
 
     def _with_lists_expanded(self, batch: pa.RecordBatch, found: dict[str, int]) -> pa.RecordBatch:
         """A row for each ID in a list. Other lists of the same lengths, such as quantities, go along."""
-        listed = [at for column, at in found.items() if column.endswith("_id") and is_list(batch.column(at).type)]
+        listed = [at for column, at in found.items() if column in _ID_COLUMNS and is_list(batch.column(at).type)]
         if not listed or self.table in NODE_TABLES:
             return batch
         lengths = pc.list_value_length(batch.column(listed[0])).fill_null(0).to_numpy()
@@ -192,7 +201,8 @@ class _Stager:
                 continue
             ids[kind] = as_ids(column, self.part)
             if not is_number(column.type):
-                self.staged.joined[kind].note(ids[kind], self.part, self.options.list_separator)
+                rare = RARE_SEPARATORS * ((self.table, kind) == ("bundle_item", "item"))
+                self.staged.joined[kind].note(ids[kind], self.part, self.options.list_separator, rare)
                 ids[kind] = self._without_null_words(kind, ids[kind], batch)
             if ids[kind].null_count == len(column):
                 continue
@@ -220,7 +230,9 @@ class _Stager:
         for name in DATE_COLUMNS:
             if name in raw:
                 evidence = self.staged.dates[name]
-                readings = as_timestamps(raw[name], self.part, evidence, self.connect, self.options.date_order)
+                readings = as_timestamps(
+                    raw[name], self.part, evidence, self.connect, self.options.date_order, name == "available_to"
+                )
                 timestamps[name] = readings[0]
                 if readings[1].null_count < len(readings[1]):
                     timestamps[name + MONTH_FIRST] = readings[1]
@@ -229,40 +241,36 @@ class _Stager:
     def _interactions(
         self, raw: dict[str, pa.Array], values: dict[str, pa.Array]
     ) -> Iterator[tuple[str, pa.RecordBatch]]:
-        relations = {GIVEN_PAIRS if self.table in GIVEN_SPLITS else self.table: self.keep}
+        relations = {GIVEN_PAIRS if self.table in GIVEN_SPLITS else self.table: self.may_undo}
         if self.table == "orders":
             values.setdefault("bundle", pa.nulls(len(self.keep), pa.string()))
-            in_bundle = pc.and_(self.keep, values["bundle"].is_valid())
-            relations = {"user_bundle": in_bundle, "user_item": pc.and_not(self.keep, in_bundle)}
+            in_bundle = pc.and_(self.may_undo, values["bundle"].is_valid())
+            relations = {"user_bundle": in_bundle, "user_item": pc.and_not(self.may_undo, in_bundle)}
             # Any line shows what a bundle holds, even one that is no purchase.
             shows_content = pc.and_(values["bundle"].is_valid(), values["item"].is_valid())
             buyer = {"user": values["user"]} if self.options.split == "last" else {}
             yield ORDERED_CONTENTS, _edges(ORDERED_CONTENTS, values, shows_content, **buyer)
         split = GIVEN_SPLITS.index(self.table) if self.table in GIVEN_SPLITS else Split.TRAIN
-        if raw.keys().isdisjoint(EVENT_COLUMNS):
-            for relation, rows in relations.items():
-                self.staged.with_purchases |= {relation} if rows.true_count else set()
-                yield relation, _edges(relation, values, rows, split)
-            return
-
-        events, quantities = self.event_reader.read(raw, self.keep)
-        for reason, meanings in (
-            ("return", _ROLES["returns_"]),
-            ("dislike", Event.DISLIKE),
-            ("no event", Event.IGNORE),
-        ):
-            self._drop(reason, pa.array(np.isin(events, meanings)))
+        events, kept = np.full(len(self.keep), Event.PURCHASE, np.int8), self.keep
+        details: dict[str, pa.Array] = {}
+        if columns := event_columns(raw):
+            events, details = self.event_reader.read(columns, self.keep)
+            for reason, meanings in _DROPPED.items():
+                self._drop(reason, pa.array(np.isin(events, meanings)))
+            if "order_id" in raw:
+                details["order_id"] = without_placeholders(raw["order_id"].cast(pa.string()))
         for relation, rows in relations.items():
-            # A return is matched to its sale by these.
-            more = {} if quantities is None else {"quantity": quantities}
-            more |= {"line": values["item"]} if (self.table, relation) == ("orders", "user_bundle") else {}
-            if pc.and_(rows, events == Event.PURCHASE).true_count:
+            more = details | (
+                {"line": values["item"]} if columns and relation == "user_bundle" and "item" in values else {}
+            )
+            sales = pc.and_(pc.and_(rows, kept), events <= Event.PURCHASE) if columns else pc.and_(rows, kept)
+            if (pc.and_(sales, events == Event.PURCHASE) if columns else sales).true_count:
                 self.staged.with_purchases.add(relation)
-            yield relation, _edges(relation, values, pc.and_(rows, events <= Event.PURCHASE), split, **more)
-            for role, meanings in _ROLES.items():
-                if (chosen := pc.and_(rows, np.isin(events, meanings))).true_count:
-                    undoing = more | {"event": pa.array(events)} if role == "returns_" else {}
-                    yield role + relation, _edges(relation, values, chosen, split, **undoing)
+            yield relation, _edges(relation, values, sales, split, **more)
+            for role, meanings in _ROLES.items() if columns else ():
+                chosen = pc.and_(pc.and_(rows, kept) if role == "viewed_" else rows, np.isin(events, meanings))
+                undoing = more | {"event": pa.array(events)} if role == "returns_" else {}
+                yield role + relation, _edges(relation, values, chosen, split, **undoing)
 
     def _attributes(
         self,

@@ -99,7 +99,7 @@ def notes(
         f"attributes that are not single values were left out: {unusable}": unusable,
         f"not read, since no table has their names: {ignored}": ignored,
     }
-    return [*tables.notes, *(note for note, holds in applies.items() if holds)]
+    return [*source.notes, *tables.notes, *(note for note, holds in applies.items() if holds)]
 
 
 def describe(manifest: dict[str, Any]) -> str:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 SCAN_ROWS = 1 << 18
 # The columns that a staged table of edges may have. A piece that lacks one has it as nulls.
 _TYPES = {
-    **dict.fromkeys((*KINDS, "line"), pa.string()),
+    **dict.fromkeys((*KINDS, "line", "word", "order_id"), pa.string()),
     **dict.fromkeys(("split", "event"), pa.int8()),
     **dict.fromkeys(("timestamp", "returned_at"), pa.int64()),
     "quantity": pa.float64(),
@@ -167,6 +167,8 @@ def _check_options_applied(staged: list[Staged], options: PrepareOptions) -> Non
         if not any(file.filtered for file in staged):
             raise InputError("No table of interactions has every column that --where names. Check the names.")
         filtered = {file.table for file in staged if file.filtered}
+        if filtered & {"user_bundle", "orders"}:
+            filtered |= set(GIVEN_SPLITS)
         for file in staged:
             if file.table in filtered and file.rows and not file.filtered:
                 raise InputError(f"{file.origin} lacks a column that --where names. Add it, or move the file.")

@@ -192,3 +192,28 @@ def test_a_kernel_cache_that_others_can_write_is_not_used(tmp_path, monkeypatch)
     assert shared in list(compiling._cache_roots())
     shared.chmod(0o777)
     assert shared not in list(compiling._cache_roots())
+
+
+@pytest.mark.parametrize(
+    "exclude", ["gone.txt", np.array([["b1", "b2"]]), [["b1"]], np.array([True, False]), [True], [("b1", 2)]]
+)
+def test_what_is_no_list_of_ids_is_refused(model, exclude):
+    with pytest.raises(InputError, match="exclude"):
+        model.recommend(USERS, exclude=exclude)
+
+
+def test_other_collections_and_frames_count_whole(model, tmp_path):
+    first, second = model.recommend("u1", 2)["bundle_id"].to_pylist()
+    (tmp_path / "gone.txt").write_text(first)
+    expected = model.recommend("u1", exclude=[first, second])
+    stock = pd.DataFrame({"bundle_id": [first, second], "stock": 0})
+    for exclude in ([tmp_path / "gone.txt", second], {first: 2, second: 1}, stock, stock[["bundle_id"]].to_numpy()):
+        assert model.recommend("u1", exclude=exclude, beta=None).equals(expected)
+    person = {"age": 25, "gender": "f", "region": "north"}
+    assert model.recommend_new(demographics=pd.DataFrame([person])).equals(model.recommend_new(demographics=person))
+    other = pickle.loads(pickle.dumps(model))
+    model.add_bundles({"x": ["i1", "i2"]}, {"x": {"price": 1}})
+    other.add_bundles(
+        pd.DataFrame({"bundle_id": "x", "sku": ["i1", "i2"]}), pd.DataFrame({"bundle_id": ["x"], "price": 1})
+    )
+    assert other.recommend("u1", budget=1).equals(model.recommend("u1", budget=1))

@@ -14,7 +14,17 @@ from tests.helpers import attributes, edges, grid_shop, popularity_model, prepar
 
 DAYS = ["2024-01-01", "2024-02-01", "2024-03-01", "2025-01-01", "2025-02-01", "2025-03-01"]
 FOR_EVER = [
-    *("99991231", "9999-12-31", "12/31/9999", "9999-12-31 23:59:59", "99991231235959", "47121231", "infinity"),
+    *(
+        "99991231",
+        "9999-12-31",
+        "12/31/9999",
+        "9999-12-31 23:59:59",
+        "99991231235959",
+        "47121231",
+        "31-DEC-99",
+        "12/31/99",
+        "infinity",
+    ),
     *("253402300799", "253402300799000", "2958465", "99999999", "0", "-1", "0000-00-00", "1900-01-01", "1970-01-01"),
 ]
 
@@ -120,7 +130,7 @@ def test_dated_contents_are_cut_unless_the_date_is_their_exports(tmp_path):
     header, *rows = tables["bundle_item"]
     tables["bundle_item"] = [[*header, "added_at"], *([*row, DAYS[0]] for row in rows), ["b0", "late", DAYS[5]]]
     assert edges(prepared(tmp_path, tables), "bundle_item", [Split.WITHHELD]).keys() == {("b0", "late")}
-    tables["bundle_item"] = [[*header, "created_at"], *([*row, "2026-01-01"] for row in rows)]
+    tables["bundle_item"] = [[*header, "timestamp"], *([*row, "2026-01-01"] for row in rows)]
     assert not edges(prepared(tmp_path, tables), "bundle_item", [Split.WITHHELD])
 
 
@@ -138,3 +148,8 @@ def test_a_given_split_is_used_beside_an_unsplit_table_that_agrees(tmp_path):
         prepared(tmp_path, tables)
     assert prepared(tmp_path, tables, split="given").manifest["edges"]["user_bundle"] == thirds
     assert prepared(tmp_path, tables, split="time").edge_count("user_bundle") == 359
+
+
+def test_digits_that_end_with_the_year_are_dates(tmp_path):
+    dataset = prepared(tmp_path, grid_shop(["28012024", "05022024", "06032024", "01042024", "02052024", "03062024"]))
+    assert dataset.manifest["split"]["test_from"] == "2024-05-02 00:00:00"

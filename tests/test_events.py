@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import hclbr_dist as api
@@ -154,3 +155,50 @@ def test_a_dislike_after_the_cut_is_known_to_serving_alone(tmp_path):
     serving = popularity_model(prepared(tmp_path, tables), tmp_path)
     for model, offered in ((api.Recommender(Run.open(tmp_path / "run"), "evaluation"), {"b2"}), (serving, set())):
         assert {"b1", "b2"} & set(model.recommend("u0", 30)["bundle_id"].to_pylist()) == offered
+
+
+@pytest.mark.parametrize("status", ["Cancelled: declined", "Cancelled - no refund", "Returned, not refunded"])
+def test_a_reason_does_not_undo_a_cancellation(status, tmp_path):
+    assert prepared(tmp_path, with_words("status", ["paid"] * 5 + [status])).edge_count("user_bundle") == 300
+
+
+@pytest.mark.parametrize(
+    ("column", "word"), [("feedback", "thumbs_up"), ("feedback", "I will return for more"), ("type", "Watch")]
+)
+def test_praise_prose_and_a_products_type_leave_a_paid_line_alone(column, word, tmp_path):
+    rows = [[*row, "paid", word * (at % 2)] for at, row in enumerate(BOUGHT)]
+    dataset = prepared(tmp_path, SHOP | {"user_bundle": [[*HEADER, "status", column], *rows]})
+    assert dataset.edge_count("user_bundle") == 360
+
+
+@pytest.mark.parametrize(
+    ("columns", "usual", "rows", "is_kept"),
+    [
+        (["event"], ["paid"], [["order_placed"], ["paid"], ["shipped"], ["refund"]], False),
+        (["event"], ["paid"], [["paid"], ["paid"], ["refund"]], True),
+        (["order_id", "status"], [1, "paid"], [[2, "paid"], [3, "cancelled"]], True),
+        (["order_id", "status"], [1, "paid"], [[2, "paid"], [2, "cancelled"]], False),
+        (["order_status", "payment_status"], ["closed", "paid"], [["closed", "refunded"]], False),
+        (["quantity"], ["1"], [["1,000"], ["-5"]], True),
+        (["quantity"], ["1"], [["2 pcs."], ["-1.0E+00"], ["(1) ea"]], False),
+        (["refunded"], ["0"], [["19.99"]], False),
+        (["returned"], [""], [["2024-07-01"]], False),
+    ],
+)
+def test_a_sale_is_undone_however_the_shop_logs_it(columns, usual, rows, is_kept, tmp_path):
+    table = [[*HEADER, *columns], *([*row, *usual] for row in BOUGHT), *(["u0", "b1", *row] for row in rows)]
+    assert (("u0", "b1") in edges(prepared(tmp_path, SHOP | {"user_bundle": table}), "user_bundle")) == is_kept
+
+
+def test_a_condition_does_not_hide_a_return_and_a_list_is_returned_item_by_item(tmp_path):
+    lines = [[user, bundle, "|".join(i for b, i in SHOP["bundle_item"] if b == bundle), 1] for user, bundle in BOUGHT]
+    lines += [["u0", "b0", item, -1] for item in ("i2", "i1", "i0")]
+    tables = {"orders": [["user_id", "bundle_id", "item_id", "quantity"], *lines]}
+    dataset = prepared(tmp_path, tables, where="quantity > 0", list_separator="|")
+    assert edges(dataset, "user_bundle").keys() == set(map(tuple, BOUGHT[1:]))
+
+
+def test_a_nested_column_is_no_event(tmp_path):
+    rows = pa.table({"user_id": [u for u, _ in BOUGHT], "bundle_id": [b for _, b in BOUGHT], "event": [{"a": 1}] * 360})
+    contents = pa.table({"bundle_id": [f"b{n}" for n in range(30)], "item_id": range(30)})
+    assert api.prepare({"user_bundle": rows, "bundle_item": contents}, tmp_path).edge_count("user_bundle") == 360

@@ -33,7 +33,7 @@ def clean(tmp_path_factory):
     return prepared(tmp_path_factory.mktemp("clean"), SHOP)
 
 
-@pytest.mark.parametrize("word", ["NULL", "null", "None", "nan", "<NA>", "#N/A", "undefined", "(not set)"])
+@pytest.mark.parametrize("word", ["NULL", "null", "None", "nan", "<NA>", "#N/A", "undefined", "(blank)", "#DIV/0!"])
 def test_a_null_word_is_dropped_and_counted_in_every_table(word, clean, tmp_path):
     tables = with_rows(
         user_bundle=[[f"u{user}", word] for user in range(40)] + [[word, "b1"]],
@@ -64,6 +64,8 @@ CELLS = {
     "semicolons": "; ".join,
     "commas": ",".join,
     "spaces": " ".join,
+    "lines": "\n".join,
+    "pluses": " + ".join,
     "json": json.dumps,
     "python": str,
     "numpy": lambda items: str(np.array(items)),
@@ -107,7 +109,7 @@ def test_a_users_bundles_in_one_cell_are_split_and_parallel_lists_go_along(tmp_p
 
 
 @pytest.mark.parametrize(
-    "spelling", ["SKU{}|RED", "auth0|{}", "Artist {}, The", "[A{}]", "{{GUID-{}}}", "Toy Story {}"]
+    "spelling", ["SKU{}|RED", "auth0|{}", "Artist {}, The", "[A{}]", "{{GUID-{}}}", "Toy Story {}", "gid://shop/{}"]
 )
 def test_an_id_that_only_holds_a_mark_stays_whole(spelling, tmp_path):
     header, *rows = SHOP["bundle_item"]
@@ -283,3 +285,20 @@ def test_arrow_holds_nothing_of_pythons_once_a_file_is_refused(content, tmp_path
             assert not [f for f in gc.get_objects() if type(f) is type(main) and f.__name__ == "on_uneven_row"]
         sys.exit(2)"""
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 2
+
+
+def test_a_bundle_that_is_named_after_its_items_stays_whole(tmp_path):
+    names = {bundle: "|".join(items[: 2 + at % 2]) for at, (bundle, items) in enumerate(CONTENTS.items())}
+    lines = [[user, names[bundle], item] for user, bundle in SHOP["user_bundle"][1:] for item in CONTENTS[bundle]]
+    dataset = prepared(tmp_path, {"orders": [["user_id", "bundle_id", "item_id"], *lines]})
+    assert set(ids(dataset, "bundle")) == set(names.values())
+
+
+def test_padded_null_words_and_lists_of_floats_are_read_as_clean_ones(tmp_path):
+    clean = api.prepare(NUMBERED, tmp_path / "clean")
+    padded = pd.DataFrame({"user_id": ["1", "2"], "bundle_id": ["NULL  ", " "]})
+    cells = NUMBERED["bundle_item"].groupby("bundle_id")["item_id"].agg(lambda own: str(np.array([*own, np.nan])))
+    tables = {"user_bundle": pd.concat([NUMBERED["user_bundle"], padded]), "bundle_item": cells}
+    assert (
+        api.prepare(tables, tmp_path / "other", PrepareOptions(seed=None, column=None)).fingerprint == clean.fingerprint
+    )

@@ -15,7 +15,7 @@ from data_prep.storage import Location
 from hclbr_dist import InputError
 from hclbr_dist.cli import main
 from hclbr_dist.ranking import bulk
-from tests.helpers import grid_shop, prepared
+from tests.helpers import flip_bit, grid_shop, prepared
 
 
 @pytest.fixture
@@ -135,6 +135,9 @@ def test_ids_on_one_line_all_count(recommend, content):
         ("exclude", "user_id,bundle_id\nu1,b1\n", "holds for all users"),
         ("allow", "bundle_id,in_stock\nb1,true\nb2,false\n", "every row counts"),
         ("allow", "bundle_id,qty\nb1,3\nb2,0\n", "every row counts"),
+        ("allow", "bundle_id,status\nb1,Out of stock\n", "every row counts"),
+        ("allow", "5,12\n", "several columns"),
+        ("users", "u1,31,north\n", "several columns"),
         ("allow", "north,b1\nsouth,b2\n", "several columns"),
         ("exclude", "b1\nb2,b3\n", "fields where"),
     ],
@@ -152,3 +155,14 @@ def test_several_users_as_one_are_refused(recommend, capsys):
 def test_an_empty_list_excludes_nothing_and_allows_nothing(recommend, content):
     assert recommend("out.csv --user u1 --exclude none.csv", none=content) == 0 and len(listed()) == 20
     assert recommend("out.csv --user u1 --allow none.csv") == 0 and not listed()
+
+
+@pytest.mark.parametrize("name", ["_plan.json", "part-00001.parquet"])
+def test_a_resumed_folder_keeps_nothing_damaged(name, shop_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(bulk, "ROWS_PER_PART", 4000)
+    api.recommend(shop_run, tmp_path)
+    expected = pq.read_table(tmp_path)
+    (tmp_path / "_SUCCESS").unlink()
+    flip_bit(tmp_path / name, 4 * (tmp_path / name).stat().st_size)
+    api.recommend(shop_run, tmp_path)
+    assert pq.read_table(tmp_path).equals(expected)

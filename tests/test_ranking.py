@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.optimize import linprog, minimize
+from scipy.optimize import LinearConstraint, linprog, milp, minimize
 from scipy.special import logsumexp
 
 import hclbr_dist as api
@@ -209,3 +209,10 @@ def test_a_budget_is_within_a_hundredth_of_the_best_when_profit_follows_price(k,
     bound = -linprog(-profits, [prices, np.ones(len(prices))], [budget, k], bounds=(0, 1)).fun
     assert len(set(chosen)) == len(chosen) <= k and prices[chosen].sum() <= budget + 1e-9
     assert profits[chosen].sum() >= 0.99 * bound
+
+
+def test_a_budget_that_a_few_dear_bundles_take_is_spent_as_well_with_room_for_many():
+    prices = np.round(np.random.default_rng(2).lognormal(3, 1, 300), 2)
+    limits = LinearConstraint([prices, np.ones(300)], ub=[500, 60])
+    best = -milp(-(prices**1.5), constraints=limits, integrality=1, bounds=(0, 1)).fun
+    assert (prices[within_budget(prices**1.5, prices, 500, 60)] ** 1.5).sum() >= 0.99 * best

@@ -55,8 +55,17 @@ def as_counts(column: pa.Array) -> pa.Array:
     if is_number(column.type):
         return _finite(column)
     encoded = column.cast(pa.string()).dictionary_encode()
-    # The last mark is taken for the decimal one, and a unit may follow.
-    text = pc.replace_substring_regex(_bare(encoded.dictionary), r"\pL+$", "")
-    text = pc.replace_substring_regex(pc.replace_substring(text, ",", "."), r"\.(\d{3}\.)", r"\1")
-    numbers = pc.if_else(pc.match_substring_regex(text, r"^-?(\d+\.?\d*|\.\d+)$"), text, NO_TEXT)
-    return numbers.cast(pa.float64()).take(encoded.indices)
+    # A unit may follow the number.
+    found = pc.extract_regex(
+        encoded.dictionary, r"^\s*(?P<sign>[-−(]?)[\s+]*(?P<size>[\d.,]*\d(?:[eE][-+]?\d+)?)(?P<end>-$|)"
+    )
+    sizes = pc.struct_field(found, "size")
+    is_grouped = pc.match_substring_regex(sizes, r"^[1-9]\d{0,2}([.,]\d{3})+$")
+    if pc.and_not(pc.match_substring_regex(sizes, "[.,]"), is_grouped).true_count == 0:
+        sizes = pc.replace_substring_regex(sizes, "[.,]", "")
+    sizes = pc.replace_substring_regex(pc.replace_substring(sizes, ",", "."), r"\.(\d{3})\.", r"\1.")
+    sizes = pc.if_else(pc.match_substring_regex(sizes, r"^\d*\.?\d+([eE].*)?$"), sizes, NO_TEXT).cast(pa.float64())
+    is_negative = pc.not_equal(
+        pc.binary_join_element_wise(pc.struct_field(found, "sign"), pc.struct_field(found, "end"), ""), ""
+    )
+    return pc.if_else(is_negative, pc.negate(sizes), sizes).take(encoded.indices)

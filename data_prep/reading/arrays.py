@@ -7,12 +7,28 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from data_prep.errors import InputError
+
 # What pandas, R, SQL clients, JavaScript and spreadsheets write for a missing value. "Nan" and "Na" are names.
+_BRACKETED_NULLS = (
+    "(null)",
+    "<null>",
+    "[null]",
+    "(none)",
+    "<none>",
+    "(blank)",
+    "(empty)",
+    "<nil>",
+    "(not set)",
+    "<na>",
+)
+_SPREADSHEET_ERRORS = ("#n/a", "#na", "#null!", "#ref!", "#value!", "#div/0!", "#name?", "#num!")
 NULL_WORDS = frozenset(
-    {
-        *("", "\\N", "-", "NULL", "Null", "null", "(null)", "(NULL)", "<null>", "<NULL>", "[NULL]", "[null]"),
-        *("NONE", "None", "none", "nil", "<nil>", "undefined", "(not set)", "NAN", "NaN", "nan", "-nan", "NaT"),
-        *("NA", "na", "<NA>", "N/A", "n/a", "#N/A", "#NA", "#NULL!", "#REF!", "#VALUE!"),
+    {"", "\\N", "\\\\N", "-", "nil", "undefined", "NAN", "NaN", "nan", "-nan", "NaT", "NA", "na"}
+    | {
+        case(word)
+        for word in ("null", "none", "n/a", "n.a.", *_BRACKETED_NULLS, *_SPREADSHEET_ERRORS)
+        for case in (str.lower, str.upper, str.title)
     }
 )
 NO_TEXT = pa.scalar(None, pa.string())
@@ -57,6 +73,8 @@ def without_placeholders(text: pa.Array) -> pa.Array:
 
 def as_column(values: Any) -> pa.Array:
     """One value, any collection, or a NumPy, pandas, Polars or Arrow column. Mixed types become text."""
+    if str(getattr(values, "dtype", "")).startswith("period"):
+        values = values.array.to_timestamp()
     if hasattr(values, "__arrow_c_stream__") and not hasattr(values, "iloc"):
         return plain(pa.chunked_array(values))
     if isinstance(values, pa.Scalar):
@@ -85,10 +103,16 @@ def is_frame(value: Any) -> bool:
 def as_table(frame: Any) -> pa.Table:
     """A pandas, Polars or Arrow table, or a mapping of columns. A pandas index counts where it has a name."""
     if hasattr(frame, "iloc"):
+        frame = frame if hasattr(frame, "columns") else frame.to_frame()
         levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
         columns = [*((name, frame.index.get_level_values(name)) for name in levels), *frame.items()]
     elif isinstance(frame, Mapping):
         columns = list(frame.items())
     else:
         return pa.table(frame)
-    return pa.table([as_column(values) for _, values in columns], names=[str(name) for name, _ in columns])
+    arrays = [as_column(values) for _, values in columns]
+    if len(set(map(len, arrays))) > 1:
+        raise InputError(
+            f"The columns {[name for name, _ in columns]} differ in length. Give each a value for every row."
+        )
+    return pa.table(arrays, names=[str(name) for name, _ in columns])

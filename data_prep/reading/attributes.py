@@ -8,12 +8,14 @@ import pyarrow.compute as pc
 from data_prep.reading.arrays import is_number
 from data_prep.reading.columns import tidy
 
-# The names that pandas, Polars, Dask and R give to row numbers.
-_ROW_NUMBERS = re.compile(r"|index|index_level_\d+|level_\d+|unnamed_\d+|row_(nr|number|num|names?)|null_dask_index")
+# The names that pandas, Polars, Dask, Spark and R give to row numbers.
+_ROW_NUMBERS = re.compile(
+    r"|index|idx|(index_level|level|unnamed)(_\d+)+|row(_(id|nr|number|num|names?))?|null_dask_index"
+)
 
 
 def is_row_number(name: str) -> bool:
-    return bool(_ROW_NUMBERS.fullmatch(tidy(name)))
+    return name in ("...1", "_c0") or bool(_ROW_NUMBERS.fullmatch(tidy(name)))
 
 
 def as_attribute(column: pa.Array) -> pa.Array | None:

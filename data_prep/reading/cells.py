@@ -14,6 +14,8 @@ from data_prep.reading.origin import Origin
 
 CELLS_SAMPLED = 5000
 BRACKETS = "[]"
+# The rare ones are looked for among bundles' items only, since paths and codes hold them too.
+SEPARATORS, RARE_SEPARATORS = "|;,\n\t", "+/"
 _BRACKETED = re.compile(r"\[.*\]|[({].*,.*[)}]", re.DOTALL)
 _LIST_LITERAL = re.compile(r"""\[\s*(["'].*["']|[\d\s,]*)\s*\]""", re.DOTALL)
 # Names hold spaces too, so a space counts only between codes.
@@ -30,9 +32,9 @@ class JoinedCells:
     # The first that would be too long for one ID.
     too_long: str | None = None
 
-    def note(self, ids: pa.Array, origin: Origin, separator: str | None) -> None:
+    def note(self, ids: pa.Array, origin: Origin, separator: str | None, rare_separators: str) -> None:
         self.rows += len(ids) - ids.null_count
-        marks = [mark for mark in ("|", ";", ",", "[", separator) if mark]
+        marks = [mark for mark in (*SEPARATORS, "[", separator, *rare_separators) if mark]
         if not holds(ids, b" ", *(mark.encode() for mark in marks)):
             return
         self.too_long = self.too_long or origin.first(pc.greater(pc.binary_length(ids), MAX_ID_BYTES), ids)
@@ -67,30 +69,35 @@ class Delimited:
 
     @classmethod
     def of(cls, cells: list[str]) -> "Delimited":
-        counts = Counter({mark: sum(mark in cell for cell in cells) for mark in "|;,"})
+        counts = Counter({mark: sum(mark in cell for cell in cells) for mark in SEPARATORS + RARE_SEPARATORS})
         separator, count = counts.most_common(1)[0]
         separator = separator if 2 * count >= len(cells) else " "
         lists = {cell: [part.strip() for part in cell.split(separator) if part.strip()] for cell in cells}
         return cls(separator, {cell: parts for cell, parts in lists.items() if separator in cell and parts})
 
-    def are_lists(self, known: set[str], are_common: bool, one_row_each: bool, origin: str) -> bool:
+    def are_lists(self, known: set[str], are_common: bool, one_row_each: bool, are_items: bool, origin: str) -> bool:
         """`known` are the cells that another table has as IDs, and the parts that any table has."""
         firsts = {parts[0] for parts in self.lists.values()}
         others = {part for parts in self.lists.values() for part in parts[1:]} or firsts
         if not firsts:
             return False
-        if all(2 * len(known & parts) >= len(parts) for parts in (firsts, others)):
-            return True
+        known_whole = 2 * len(known & self.lists.keys()) >= len(self.lists)
+        known_apart = all(2 * len(known & parts) >= len(parts) for parts in (firsts, others))
+        # A bundle may be named after its items, so only other tables can show that such a cell is a list.
+        if known_apart or not are_items:
+            return known_apart and (are_items or not known_whole)
         # The fields of a compound ID, such as SKU|RED, are always as many, and keep to their own places.
         varied = len(set(map(len, self.lists.values()))) > 1 or not are_common
         interchangeable = 3 * len(firsts & others) >= len(firsts)
-        if 2 * len(known & self.lists.keys()) >= len(self.lists) and not (one_row_each and interchangeable):
+        if known_whole and not (one_row_each and interchangeable):
             return False
         is_prose = any(" " in part for part in firsts | others)
         if are_common and (
             (interchangeable and (varied or one_row_each)) or (one_row_each and varied and not is_prose)
         ):
             return True
+        if self.separator in RARE_SEPARATORS:
+            return False
         if (are_common and (one_row_each or interchangeable)) or (one_row_each and self.separator in "|;"):
             raise InputError(
                 f"{origin}: {next(iter(self.lists))[:60]!r} may be one ID or several. "

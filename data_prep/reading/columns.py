@@ -15,11 +15,13 @@ ALIASES = {
     "timestamp": (
         *("time_stamp", "datetime", "event_time", "created_at", "order_date", "date", "time", "ts"),
         *(f"{event}_{unit}" for unit in ("timestamp", "datetime", "date", "time", "ts") for event in _EVENTS),
-        *("ordered_at", "purchased_at", "sold_at", "occurred_at", "added_at"),
+        *("ordered_at", "purchased_at", "sold_at", "occurred_at"),
     ),
     "quantity": ("qty",),
     "returned": ("is_return", "is_returned", "return", "refunded"),
-    "status": ("order_status", "financial_status", "payment_status"),
+    "status": ("order_status",),
+    "payment_status": ("financial_status",),
+    "order_id": ("order_number", "order_no"),
     "line_type": (
         *("transaction_type", "event_type", "event_name", "interaction_type", "action_type", "behavior_type"),
         *("feedback_type", "event", "action", "interaction", "behavior", "behaviour", "type"),
@@ -33,7 +35,7 @@ ALIASES = {
 }
 GIVEN_SPLITS = ("user_bundle_train", "user_bundle_valid", "user_bundle_test")
 _PRODUCT = ("price", "profit", "available_from", "available_to", "title")
-_INTERACTION = ("timestamp", "quantity", "returned", "status", "line_type", "rating")
+_INTERACTION = ("timestamp", "quantity", "returned", "status", "payment_status", "line_type", "rating", "order_id")
 # Required columns, then optional ones.
 TABLES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     **dict.fromkeys(("user_bundle", *GIVEN_SPLITS), (("user_id", "bundle_id"), _INTERACTION)),
@@ -85,7 +87,9 @@ class Columns:
         spellings = {}
         for column in self.required + self.optional:
             names = [self.renamed[column]] if column in self.renamed else []
-            names += [column, *ALIASES[column]]
+            # Other dates in a table of contents are seldom when the item was added.
+            is_addition = (self.table, column) == ("bundle_item", "timestamp")
+            names += [column, *(("added_at", "date_added") if is_addition else ALIASES[column])]
             if self.table in NODE_TABLES and column in self.required:
                 names.append("id")
             taken = {squeeze(name) for other, name in self.renamed.items() if other != column}

@@ -33,7 +33,7 @@ class Condition:
         tree = json.loads(connection.execute("SELECT json_serialize_sql(?)", [self._query]).fetchall()[0][0])
         if tree["error"] or len(tree["statements"]) != 1:
             raise InputError(f"--where is not one SQL condition ({tree.get('error_message')}). Check it.")
-        self.columns = set(_column_names(tree))
+        self.columns, self.tests_time = set(_column_names(tree)), False
 
     def test(
         self, batch: pa.RecordBatch, values: dict[str, pa.Array], kept: pa.Array, dates: DateEvidence
@@ -47,7 +47,7 @@ class Condition:
         if "timestamp" in values:
             own_name = batch.schema.names[self._file.columns.find(batch.schema.names)["timestamp"]]
             for name in named & {"timestamp", squeeze(own_name)}:
-                available[name] = self._timestamps(values, dates)
+                available[name], self.tests_time = self._timestamps(values, dates), True
         if not named <= available.keys():
             return None
         text = {name: pc.if_else(kept, available[squeeze(name)], None) for name in self.columns}

@@ -1,8 +1,12 @@
 """A list of IDs: a file with one on each line or in a column, a frame, or Python's own values."""
 
+import os
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -29,9 +33,22 @@ def read_id_file(where: PathLike, kind: str) -> pa.Table:
 
 def as_id_table(given: Any, kind: str, name: str) -> pa.Table:
     """The same from a frame, a collection of IDs or one ID. `name` is the argument that it came in."""
-    if is_frame(given):
-        return _read(SourceFrame(as_table(given), name, Columns.of(f"{kind}s", {}), PrepareOptions()), kind)
-    column = as_column(given)
+    columns = Columns.of(f"{kind}s", {})
+    # Any other mapping is a collection of its keys.
+    if is_frame(given) and not (isinstance(given, Mapping) and columns.missing(map(str, given))):
+        return _read(SourceFrame(as_table(given), name, columns, PrepareOptions()), kind)
+    if hasattr(given, "__array__") and not hasattr(given, "iloc") and not isinstance(given, pa.Array | pa.ChunkedArray):
+        given = array.reshape(-1) if (array := np.asarray(given)).shape[1:] == (1,) else array
+    given = list(given) if isinstance(given, Iterator) else given
+    kinds = set(map(type, given)) if isinstance(given, list | tuple | set | frozenset) else {type(given)}
+    is_matrix = isinstance(given, np.ndarray) and (given.ndim > 1 or given.dtype.names)
+    holds_lists = isinstance(given, list | tuple) and any(
+        hasattr(one, "__len__") and not issubclass(one, str | bytes | pa.Scalar) for one in kinds
+    )
+    if is_matrix or holds_lists or any(issubclass(one, os.PathLike) for one in kinds):
+        raise InputError(f"{name} must be IDs, or a frame with a {kind}_id column.")
+    if pa.types.is_boolean((column := as_column(given)).type):
+        raise InputError(f"{name} is a mask. Give the IDs themselves.")
     return _typed(pa.table({f"{kind}_id": as_ids(column, Origin(name)).drop_null()}), kind, is_number(column.type))
 
 
@@ -50,6 +67,8 @@ def _read(part: Part, kind: str) -> pa.Table:
     column, unnamed, are_numbers = f"{kind}_id", [], False
 
     def wanted(names: list[str]) -> list[str]:
+        if part.columns.missing(names):
+            raise InputError(f"{part} has no {column} column among {names[:20]}. Rename the one that holds the IDs.")
         part.columns.require(names, part)
         return names
 
@@ -70,8 +89,10 @@ def _read(part: Part, kind: str) -> pa.Table:
     table = pa.concat_tables(tables, promote_options="default")
     if not any(map(len, unnamed)):
         return _typed(table, kind, are_numbers)
-    if len(table) > 1:
-        raise InputError(f"{part} has several columns and no header. Name one {column}, or write one ID on each line.")
+    # One line of codes is a list. Numbers, or cells that are unlike each other, may be an ID and its details.
     cells = pa.concat_arrays([*table[column].chunks, *unnamed])
     is_bracketed = cells[0].as_py().startswith("[") and cells[-1].as_py().endswith("]")
+    shapes = {re.sub(r"\d+", "#", cell) for cell in cells.to_pylist()}
+    if len(table) > 1 or not (is_bracketed or (len(shapes) == 1 and shapes != {"#"})):
+        raise InputError(f"{part} has several columns and no header. Name one {column}, or write one ID on each line.")
     return pa.table({column: pc.utf8_trim(cells, "[]'\"") if is_bracketed else cells})

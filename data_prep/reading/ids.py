@@ -23,7 +23,7 @@ def as_ids(column: pa.Array, origin: Origin) -> pa.Array:
     bounds = pc.min_max(lengths).as_py()
     if (bounds["max"] or 0) > MAX_ID_BYTES:
         # A cell that lists several IDs is checked when it is split.
-        too_long = pc.and_not(pc.greater(lengths, MAX_ID_BYTES), pc.match_substring_regex(ids, r"[|;, ]"))
+        too_long = pc.and_not(pc.greater(lengths, MAX_ID_BYTES), pc.match_substring_regex(ids, r"[|;,+/\s]"))
         refuse_long_ids(too_long, ids, origin)
     if origin.format == "text" and len(ids) and re.fullmatch(r"(?i)(grand )?totals?:?", ids[-1].as_py() or ""):
         raise InputError(
@@ -74,4 +74,6 @@ def null_words_in(ids: pa.Array) -> set[str]:
     ends = np.frombuffer(offsets, np.int32, len(ids) + 1, 4 * ids.offset)[1:]
     last_bytes = np.frombuffer(data, np.uint8).take(ends - 1, mode="clip")
     candidates = ids.take(np.flatnonzero(last_bytes - np.uint8(ord("0")) > 9))
-    return set(candidates.filter(pc.is_in(candidates, pa.array(NULL_WORDS))).unique().to_pylist())
+    # A database pads a CHAR column with spaces.
+    trimmed = pc.ascii_trim_whitespace(candidates) if holds(candidates, b" ") else candidates
+    return set(candidates.filter(pc.is_in(trimmed, pa.array(NULL_WORDS))).unique().to_pylist())

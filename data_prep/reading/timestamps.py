@@ -28,7 +28,7 @@ EVENT_DATES = range(DAY, 84_006 * DAY)
 # Unix time in each unit is read from here, in 1979, up to a thousand times that, which is beyond the year 9999.
 # A smaller number is a spreadsheet's day or a counter, and is carried as that many seconds until that is settled.
 _FIRST_UNIX_TIME = 3 * 10**8
-_SPREADSHEET_DAYS, _SPREADSHEET_DAY_OF_1970 = (20_000, 80_000), 25_569
+_SPREADSHEET_DAYS, _SPREADSHEET_DAY_OF_1970 = (25_570, 80_000), 25_569
 _NO_DATE_NUMBERS = (0, -1, 1_01_01)
 # The last is 9999-12-31 as a spreadsheet's day.
 _FOR_EVER_NUMBERS = (9999, 999_999, 99_999_999, 2_958_465)
@@ -189,6 +189,16 @@ def _from_numbers(column: pa.Array, origin: Origin, evidence: DateEvidence) -> p
     return pa.array(timestamps, mask=~given)
 
 
+def _end_with_years(column: pa.Array) -> bool:
+    """Whether these are dates such as 28012024."""
+    if not 1_011_970 <= (pc.max(column).as_py() or 0) <= 31_129_999:
+        return False
+    date, year = np.divmod(column.drop_null().to_numpy(), 10_000)
+    smaller, larger = np.sort(np.divmod(date, 100), axis=0)
+    is_year = ((year >= 1970) & (year < 2200)) | (year == 9999)
+    return bool((is_year & (smaller >= 1) & (smaller <= 12) & (larger <= 31)).all())
+
+
 def _note_dates(timestamps: pa.Array, evidence: DateEvidence) -> pa.Array:
     if timestamps.null_count < len(timestamps):
         first, last = pc.min_max(timestamps).as_py().values()
@@ -216,16 +226,22 @@ def as_timestamps(
     evidence: DateEvidence,
     connect: Callable[[], "DuckDBPyConnection"],
     order: str | None = None,
+    is_end: bool = False,
 ) -> tuple[pa.Array, pa.Array]:
     """Read day first; and month first, where that can differ. The column's `DateReading` settles which."""
     no_other_reading = pa.nulls(len(column), pa.int64())
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         return _note_dates(_from_typed(column), evidence), no_other_reading
+    if pa.types.is_integer(column.type) and _end_with_years(column):
+        digits = pc.utf8_lpad(column.cast(pa.string()), 8, "0")
+        return _from_text(
+            pc.replace_substring_regex(digits, "^(..)(..)", r"\1/\2/"), origin, evidence, connect(), order
+        )
     if is_number(column.type):
         return _from_numbers(column, origin, evidence), no_other_reading
-    if not (pa.types.is_string(column.type) or pa.types.is_binary(column.type)):
+    if not pa.types.is_string(column.type):
         raise InputError(f"{origin}: {column.type} is not a type for dates. Check --column timestamp.")
-    text = without_placeholders(column.cast(pa.string()))
+    text = without_placeholders(column)
     # Arrow reads the usual spellings many times faster, but all or nothing, so try a few values first.
     for usual in (pa.int64(), pa.timestamp("us"), pa.timestamp("us", "UTC")):
         try:
@@ -233,7 +249,10 @@ def as_timestamps(
             typed = text.cast(usual)
         except pa.ArrowInvalid:
             continue
-        return as_timestamps(typed, origin, evidence, connect)
+        return as_timestamps(typed, origin, evidence, connect, order)
+    if is_end:
+        # The year 9999, printed with two digits.
+        text = pc.replace_substring_regex(text, r"(?i)^(31[-/. ](12|dec\w*)|12[-/.]31)[-/. ]99\b.*", "9999-12-31")
     return _from_text(text, origin, evidence, connect(), order)
 
 
@@ -270,7 +289,7 @@ def read_timestamps(column: pa.Array, name: str, origin: Origin) -> pa.Array:
     """A whole column at once. `name` is what it holds, such as available_to."""
     evidence = DateEvidence()
     with lazy_database() as connect:
-        readings = as_timestamps(column, origin, evidence, connect)
+        readings = as_timestamps(column, origin, evidence, connect, is_end=name == "available_to")
     return evidence.reading(name, None).apply(*readings)
 
 

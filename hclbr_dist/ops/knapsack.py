@@ -11,7 +11,7 @@ PRICE_UNITS = 10_000
 VALUE_STEPS = 4096
 # Of more candidates than this, those that are plainly in or out are settled by the linear relaxation.
 MOST_UNDECIDED = 100
-BISECTIONS = 32
+BISECTIONS, GAP = 32, 0.005
 
 
 def within_budget(values: np.ndarray, prices: np.ndarray, budget: float, k: int) -> np.ndarray:
@@ -22,21 +22,48 @@ def within_budget(values: np.ndarray, prices: np.ndarray, budget: float, k: int)
     values, costs = values[order], costs[order]
     if costs[:k].sum() <= money:
         return order[:k]
-    chosen, undecided = np.zeros(len(values), bool), np.arange(len(values))
-    if len(values) > MOST_UNDECIDED:
-        chosen, margins, _ = _relaxed(values, costs, money, k)
-        closest = np.argsort(np.abs(margins), kind="stable")
-        inside = closest[chosen[closest]][: MOST_UNDECIDED // 2]
-        undecided = np.sort(np.append(inside, closest[~chosen[closest]][: MOST_UNDECIDED - len(inside)]))
-        chosen[undecided] = False
-    left, room = money - costs[chosen].sum(), k - int(chosen.sum())
-    undecided = undecided[costs[undecided] <= left]
+    if len(values) <= MOST_UNDECIDED:
+        return order[_completed(np.zeros(len(values), bool), np.arange(len(values)), values, costs, money, k)]
+    chosen, margins, bound = _relaxed(values, costs, money, k)
+    _fill(chosen, costs, money, k)
+    if values[chosen].sum() >= (1 - GAP) * bound:
+        return order[chosen]
+    closest = np.argsort(np.abs(margins), kind="stable")
+    inside = closest[chosen[closest]][: MOST_UNDECIDED // 2]
+    undecided = np.append(inside, closest[~chosen[closest]][: MOST_UNDECIDED - len(inside)])
+    best = _completed(chosen, undecided, values, costs, money, k)
+    if values[best].sum() < (1 - GAP) * bound:
+        # The relaxation misleads where a few candidates take most of the budget. Those are found without a count,
+        # and the places that they leave are shared out again.
+        found = np.flatnonzero(_best_set(_steps(values, bound), costs, money, 0))
+        chosen = np.isin(np.arange(len(values)), found[: min(k, MOST_UNDECIDED) // 2])
+        left, room = money - costs[chosen].sum(), k - int(chosen.sum())
+        rest = np.flatnonzero(~chosen & (costs <= left))
+        if len(rest):
+            chosen[rest] = _relaxed(values[rest], costs[rest], left, room)[0]
+        _fill(chosen, costs, money, k)
+        uncounted = np.isin(np.arange(len(values)), found[:k])
+        _fill(uncounted, costs, money, k)
+        best = max(best, chosen, uncounted, key=lambda some: values[some].sum())
+    return order[best]
+
+
+def _steps(values: np.ndarray, bound: float) -> np.ndarray:
+    return np.minimum(values / bound * VALUE_STEPS, VALUE_STEPS).astype(np.int64)
+
+
+def _completed(
+    chosen: np.ndarray, undecided: np.ndarray, values: np.ndarray, costs: np.ndarray, money: float, most: int
+) -> np.ndarray:
+    """The chosen set, with the best choice among the `undecided`."""
+    chosen[undecided] = False
+    left, room = money - costs[chosen].sum(), most - int(chosen.sum())
+    undecided = np.sort(undecided[costs[undecided] <= left])
     room = min(room, int(np.searchsorted(np.sort(costs[undecided]).cumsum(), left, "right")))
     if room and (bound := _relaxed(values[undecided], costs[undecided], left, room)[2]) > 0:
-        steps = np.minimum(values[undecided] / bound * VALUE_STEPS, VALUE_STEPS).astype(np.int64)
-        chosen[undecided] = _best_set(steps, costs[undecided], left, room)
-    _fill(chosen, costs, money, k)
-    return order[chosen]
+        chosen[undecided] = _best_set(_steps(values[undecided], bound), costs[undecided], left, room)
+    _fill(chosen, costs, money, most)
+    return chosen
 
 
 def _relaxed(values: np.ndarray, costs: np.ndarray, money: float, most: int) -> tuple[np.ndarray, np.ndarray, float]:
@@ -66,27 +93,33 @@ def _relaxed(values: np.ndarray, costs: np.ndarray, money: float, most: int) -> 
 
 @kernel
 def _best_set(steps: np.ndarray, costs: np.ndarray, money: float, most: int) -> np.ndarray:
-    """Dynamic programming over the least cost of each count of candidates and each total of steps."""
+    """Dynamic programming over the least cost of each count of candidates and each total of steps.
+
+    With `most` 0, candidates are not counted.
+    """
     cheapest = np.full((most + 1, VALUE_STEPS + 1), np.inf)
     cheapest[0, 0] = 0
-    improved = np.zeros((len(steps), most + 1, VALUE_STEPS + 1), np.bool_)
+    # A bit for each candidate, set where it lowered the cost.
+    improved = np.zeros((len(steps) // 8 + 1, most + 1, VALUE_STEPS + 1), np.uint8)
     # The values come in falling order, so no set of some count has more steps than the first that many.
     reach = np.minimum(np.cumsum(steps), VALUE_STEPS)
     for at in range(len(steps)):
-        for count in range(min(at + 1, most), 0, -1):
+        bit, price = np.uint8(1 << at % 8), costs[at]
+        for count in range(min(at + 1, most), 0 if most else -1, -1):
             totals = slice(steps[at], reach[count - 1] + 1)
-            fewer, own, marks = cheapest[count - 1], cheapest[count, totals], improved[at, count, totals]
+            fewer = cheapest[count - 1] if most else cheapest[0].copy()
+            own, marks = cheapest[count, totals], improved[at // 8, count, totals]
             for total in range(len(own)):
-                cost = fewer[total] + costs[at]
-                marks[total] = cost < own[total]
+                cost = fewer[total] + price
+                marks[total] |= bit if cost < own[total] else np.uint8(0)
                 own[total] = min(cost, own[total])
     total = VALUE_STEPS
     while cheapest[:, total].min() > money:
         total -= 1
     count, chosen = int(cheapest[:, total].argmin()), np.zeros(len(steps), np.bool_)
     for at in range(len(steps) - 1, -1, -1):
-        if improved[at, count, total]:
-            chosen[at], count, total = True, count - 1, total - steps[at]
+        if improved[at // 8, count, total] >> at % 8 & 1:
+            chosen[at], count, total = True, max(count - 1, 0), total - steps[at]
     return chosen
 
 

@@ -179,14 +179,20 @@ def _write_parts(
     for part in parts:
         digest.update(str(part if isinstance(part, range) else part.to_pydict()).encode())
     plan = {"digest": digest.hexdigest(), "parts": len(parts)}
-    resumes = (folder / PLAN).exists() and (folder / PLAN).read_json() == plan and not (folder / SUCCESS).exists()
+    resumes = False
+    with suppress(FileNotFoundError, ValueError):
+        resumes = (folder / PLAN).read_json() == plan and not (folder / SUCCESS).exists()
     if not resumes:
         for entry in sorted(folder.children(), key=lambda entry: entry.name != SUCCESS):
             if entry.name not in (PLAN, LOCK):
                 entry.remove()
         (folder / PLAN).write_json(plan)
     files = [folder / f"part-{number:05d}.parquet" for number in range(len(parts))]
-    tasks = [partial(job.write, part, file) for part, file in zip(parts, files, strict=True) if not file.exists()]
+    tasks = [
+        partial(job.write, part, file)
+        for part, file in zip(parts, files, strict=True)
+        if not OutputFile(file).is_whole()
+    ]
     for _ in tracked(run_tasks(tasks, 1), "Recommending", len(tasks)):
         pass
     summary["rows"] = sum(pq.read_metadata(file.path, filesystem=file.filesystem).num_rows for file in files)

@@ -57,6 +57,15 @@ class OutputFile(NamedTuple):
             return []
         return head.decode(errors="replace").partition("\n")[0].strip().replace('"', "").split(self.delimiter)
 
+    def is_whole(self) -> bool:
+        """Whether a Parquet file is there, and matches its pages' checksums."""
+        try:
+            with self.location.open() as stream:
+                pq.ParquetFile(stream, page_checksum_verification=True).read()
+        except (pa.ArrowException, OSError):
+            return False
+        return True
+
     def check_replaceable(self, own_columns: re.Pattern[str] = _OWN_COLUMNS) -> None:
         if self.location.exists() and not self.location.is_file():
             raise InputError(f"{self.location} is a folder. Choose another name.")
@@ -75,7 +84,7 @@ class OutputFile(NamedTuple):
                 options = pyarrow.csv.WriteOptions(delimiter=self.delimiter)
                 writer = stack.enter_context(pyarrow.csv.CSVWriter(stream, first.schema, write_options=options))
             else:
-                writer = stack.enter_context(pq.ParquetWriter(stream, first.schema))
+                writer = stack.enter_context(pq.ParquetWriter(stream, first.schema, write_page_checksum=True))
             for table in itertools.chain([first], tables):
                 writer.write_table(table)
                 rows += len(table)

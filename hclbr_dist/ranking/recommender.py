@@ -1,6 +1,6 @@
 """`Recommender`: recommendations in the user's own IDs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,8 +13,8 @@ import torch
 from data_prep.checksums import read_checked
 from data_prep.errors import Damaged, InputError
 from data_prep.idmap import UNKNOWN
-from data_prep.reading.arrays import as_column
-from data_prep.reading.columns import tidy
+from data_prep.reading.arrays import as_column, as_table
+from data_prep.reading.columns import Columns, tidy
 from data_prep.reading.id_lists import as_id_table, text_ids
 from data_prep.storage import PathLike
 from data_prep.tasks import thread_lock
@@ -46,6 +46,8 @@ class Recommender:
     """
 
     def __init__(self, run: Run, state_name: str = "serving", added: _Additions | None = None) -> None:
+        if not run.model_folder.exists() and Run.open(run.location).model_folder != run.model_folder:
+            raise InputError(f"{run.location} has been trained further since it was loaded. Load it again.")
         self.run, self.state = run, State(run.model_folder, state_name, run.config)
         try:
             self.scorer = Scorer.from_json(read_checked(run.model_folder / SCORER))
@@ -82,7 +84,7 @@ class Recommender:
         *,
         bundles: Iterable[Id] = (),
         items: Iterable[Id] = (),
-        demographics: Mapping[str, Any] | None = None,
+        demographics: Any = None,
         user_id: Id | None = None,
         k: int = 20,
         **options: Any,
@@ -96,23 +98,30 @@ class Recommender:
         )
         numbers = state.catalogue.numbers("user", text_ids(user, "user")) if len(user) else np.array([UNKNOWN])
         audience = state.with_events(state.known_users(numbers), *events)
-        if described := {
-            tidy(name): as_column([value]) for name, value in dict(() if demographics is None else demographics).items()
-        }:
-            cliques = state.catalogue.groupings["user"].assign(pa.record_batch(described))
+        if described := _one_row(demographics):
+            rows = pa.record_batch({name: as_column([value]) for name, value in described.items()})
+            cliques = state.catalogue.groupings["user"].assign(rows)
             audience.cliques = np.where(cliques == state.no_clique, audience.cliques, cliques)
         return self._table(audience, user["user_id"] if len(user) else pa.nulls(1), shelf, settings)
 
-    def add_bundles(
-        self, contents: Mapping[Id, Iterable[Id]], attributes: Mapping[Id, Mapping[str, Any]] | None = None
-    ) -> None:
-        """Offer bundles that training never saw, from their items. `attributes` may give titles, prices and profits."""
-        ids, attributes = _ids(list(contents), "bundle"), attributes or {}
-        described = dict(zip(_ids(list(attributes), "bundle"), attributes.values(), strict=False))
-        if len(set(ids)) < len(contents) or described.keys() - set(ids):
-            raise InputError("Each new bundle needs an ID of its own, and `attributes` may describe only those.")
-        given = zip(ids, contents.values(), strict=True)
-        self._add({one: (_ids(items, "item"), dict(described.get(one, {}))) for one, items in given})
+    def add_bundles(self, contents: Any, attributes: Any = None) -> None:
+        """Offer bundles that training never saw, from their items. `attributes` may give titles, prices and profits.
+
+        Each is a mapping from bundle IDs, or a frame like the bundle_item or bundles table.
+        """
+        added: _Additions = {}
+        for bundle, row in _by_bundle(contents, "contents"):
+            is_row = hasattr(contents, "columns")
+            if is_row and not (found := Columns.of("items", {}).find(row)):
+                raise InputError(f"contents has no item_id column among {list(row)}. Rename the one that holds items.")
+            added.setdefault(bundle, ([], {}))[0].extend(
+                _ids(list(row.values())[found["item_id"]] if is_row else row, "item")
+            )
+        for bundle, row in _by_bundle({} if attributes is None else attributes, "attributes"):
+            if bundle not in added:
+                raise InputError(f"attributes describes {bundle!r}, which is not among the new bundles. Leave it out.")
+            added[bundle][1].update(_one_row(row))
+        self._add(added)
 
     def _add(self, added: _Additions) -> None:
         with self._adding:
@@ -126,8 +135,8 @@ class Recommender:
         unknown = [sample[at] for at in np.flatnonzero(self.catalogue.numbers("user", sample) == UNKNOWN)]
         if options.allow_unknown:
             return
-        for several in self.catalogue.several_in_one("user", unknown):
-            raise InputError(f"{several[:60]!r} is no user, but seems to be several. Give them one by one.")
+        if 2 * len(several := self.catalogue.several_in_one("user", unknown)) > len(sample):
+            raise InputError(f"{min(several)[:60]!r} is no user, but seems to be several. Give them one by one.")
         if len(users) >= SMALLEST_CHECKED_AUDIENCE and 2 * len(unknown) > len(sample):
             raise InputError(
                 f"{len(unknown) / len(sample):.0%} of these users are unknown to {self.run.location}, such as "
@@ -242,3 +251,22 @@ class Recommender:
 
 def _ids(given: Any, kind: str) -> list[str]:
     return text_ids(as_id_table(given, kind, f"{kind}s"), kind)
+
+
+def _one_row(given: Any) -> dict[str, Any]:
+    """Attributes by their tidy names, from a mapping or a frame of one row."""
+    rows = as_table(given).to_pylist() if hasattr(given, "columns") else [{} if given is None else dict(given)]
+    if len(rows) != 1:
+        raise InputError(f"Attributes were given in {len(rows)} rows. Give one.")
+    return {tidy(str(name)): value for name, value in rows[0].items()}
+
+
+def _by_bundle(given: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """A mapping's values, or a frame's other columns row by row, each with its bundle's ID."""
+    if hasattr(given, "columns"):
+        table = as_id_table(given, "bundle", name)
+        return zip(text_ids(table, "bundle"), table.drop_columns("bundle_id").to_pylist(), strict=True)
+    values = dict(given)
+    if len(ids := _ids(list(values), "bundle")) < len(values):
+        raise InputError(f"A bundle in {name} has no ID. Give it one.")
+    return zip(ids, values.values(), strict=True)

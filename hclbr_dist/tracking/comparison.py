@@ -1,5 +1,6 @@
 """`compare`: what differs between runs, and whether the difference is more than chance."""
 
+import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -88,6 +89,9 @@ class Comparison:
 
 def compare(runs: Sequence[PathLike], dataset: PathLike | None = None) -> Comparison:
     """Compare runs with the first, on their stored test results or on one dataset's."""
+    runs = [runs] if isinstance(runs, str | os.PathLike) else runs
+    if not len(runs):
+        raise InputError("There is no run to compare. Give at least one.")
     with nullcontext() if dataset is None else held_dataset(dataset) as data:
         return _compared([Run.open(run) for run in runs], data)
 
