@@ -102,8 +102,6 @@ def _register_numbers(connection: "DuckDBPyConnection", folder: Location, kind: 
 
     schema = pa.schema({"id": pa.string(), "number": pa.int32()})
     connection.register(f"{kind}_numbers", pa.RecordBatchReader.from_batches(schema, batches()))
-    # Streams have no statistics, so the join order stays as written: the ID map is the hash table.
-    connection.execute("SET disabled_optimizers='join_order,build_side_probe_side'")
 
 
 def number_edges(

@@ -26,6 +26,8 @@ def database(memory_bytes: int | None = None) -> Iterator["DuckDBPyConnection"]:
                 "SET TimeZone='UTC'; SET enable_progress_bar=false; SET streaming_buffer_size='32MB';"
                 "SET python_enable_replacements=false; SET enable_external_access=false"
             )
+            # Streams have no statistics, so joins stay as written: the right side is the hash table.
+            connection.execute("SET disabled_optimizers='join_order,build_side_probe_side'")
             yield connection
 
 
