@@ -56,7 +56,8 @@ def _activity(unexplained: np.ndarray, explained: sparse.csr_array, item_shares:
 
 @dataclass(frozen=True)
 class Guard:
-    logged_share: float
+    # Of training sales, and of held-out ones.
+    logged_shares: tuple[float, float]
     # Each item's share of the rows that users have of their own accord, and how much taste raises it.
     item_shares: np.ndarray
     taste_lift: float
@@ -87,8 +88,9 @@ class Guard:
                 unexplained = np.bincount(owners, before + more == 0, by_trained.shape[0])
                 activity = _activity(unexplained, by_trained + by_held_out, self.item_shares)
                 absent = 1 - np.minimum(self.taste_lift * activity[owners] * self.item_shares[items], 1)
-                without, with_them = (1 - absent * (1 - self.logged_share) ** n for n in (before, before + more))
-                withheld[rows] = (more > 0) & (draws[rows] * with_them >= without)
+                absent *= (1 - self.logged_shares[0]) ** before
+                present = 1 - absent * (1 - self.logged_shares[1]) ** more
+                withheld[rows] = (more > 0) & (draws[rows] * present > 1 - absent)
                 only_held_out[rows] = (more > 0) & (before == 0)
         return only_held_out, withheld
 
@@ -160,38 +162,57 @@ def _neighbour(graph: sparse.csr_array, rows: np.ndarray, purpose: str) -> np.nd
     return graph.indices[graph.indptr[rows] + (uniform(np.arange(len(rows)), salt_for(purpose)) * degrees).astype(int)]
 
 
-def measure(pairs: Arrays, user_items: Arrays, contents: sparse.csr_array) -> tuple[Echo, Guard | None]:
-    """Measure on the training pairs of users who have items."""
-    sizes = np.diff(contents.indptr)
-    usable = (sizes[pairs["target"]] > 0) & np.isin(pairs["source"], user_items["source"], kind="table")
-    pairs = {name: values[usable] for name, values in pairs.items()}
-    if not np.isin(pairs["split"], TRAINING).any():
-        return Echo(), None
-    last = pairs["source"][min(np.searchsorted(sizes[pairs["target"]].cumsum(), ENTRIES_MEASURED), usable.sum() - 1)]
-    pairs, user_items = (
-        {name: v[edges["source"] <= last] for name, v in edges.items()} for edges in (pairs, user_items)
-    )
-    sample = _Sample(pairs, user_items, contents)
-    rows = np.flatnonzero(np.isin(pairs["split"], TRAINING))
-    rows = rows[:: max(1, min(sizes[pairs["target"][rows]].sum() // ENTRIES_COMPARED, len(rows) // 2000))]
-    users, bundles = pairs["source"][rows], pairs["target"][rows]
-    own, others = sample.of_bundles(users, bundles), sample.of_bundles(np.roll(users, len(users) // 2), bundles)
+class _Finding(NamedTuple):
+    """What the training pairs, or the held-out ones, show."""
 
-    unlikely = np.quantile(own.degrees, UNLIKELY_SHARE)
-    taste, lifts = 0.0, []
+    own_bundles: float = 0.0
+    other_bundles: float = 0.0
+    logged_share: float = 0.0
+    is_echo: bool = False
+    taste_lift: float = 1.0
+    entries: int = 0
+
+
+def _examine(sample: _Sample, users: np.ndarray, bundles: np.ndarray) -> _Finding:
+    if not len(users):
+        return _Finding()
+    step = max(1, min(np.diff(sample.contents.indptr)[bundles].sum() // ENTRIES_COMPARED, len(users) // 2000))
+    users, bundles = users[::step], bundles[::step]
+    own, others = sample.of_bundles(users, bundles), sample.of_bundles(np.roll(users, len(users) // 2), bundles)
+    unlikely, tastes, lifts = np.quantile(own.degrees, UNLIKELY_SHARE), [], []
     for alike in sample.to_their_taste(users, bundles):
         free = alike.sales == 0
-        if np.count_nonzero(comparable := free & (alike.degrees <= unlikely)) >= FEWEST_ENTRIES:
-            taste = max(taste, alike.share(comparable))
+        comparable = free & (alike.degrees <= unlikely)
+        tastes.append(alike.share(comparable) if np.count_nonzero(comparable) >= FEWEST_ENTRIES else 0.0)
         lifts.append((alike.has[free].sum() + 1) / (alike.expected[free].sum() + 1))
 
-    chosen = own.degrees <= unlikely
-    logged = _logged_share(own.share(chosen), taste, own.sales[chosen], own.weights[chosen])
-    gap, error = own.share(chosen) - taste, np.sqrt(max(own.share(chosen) + taste, 1e-9) / 2 / chosen.sum())
-    stands_out = logged >= PLAIN_SHARE or (logged >= LEAST_SHARE and own.share(chosen) >= TIMES_TASTE * taste)
-    if not (stands_out and gap > STANDARD_ERRORS * error):
-        return Echo(own.share(), others.share()), None
-    return Echo(own.share(), others.share(), logged), Guard(logged, sample.item_shares.astype(np.float32), max(lifts))
+    # Fellow buyers' items may share a taste that bundles do not follow, so they only speak against a faint echo.
+    chosen, taste = own.degrees <= unlikely, max(tastes[1:])
+    observed, entries = own.share(chosen), int(chosen.sum())
+    logged = _logged_share(observed, taste, own.sales[chosen], own.weights[chosen])
+    stands_out = logged >= PLAIN_SHARE or (logged >= LEAST_SHARE and observed >= TIMES_TASTE * max(tastes))
+    is_echo = stands_out and observed - taste > STANDARD_ERRORS * np.sqrt((observed + taste) / 2 / entries)
+    return _Finding(own.share(), others.share(), logged, bool(is_echo), max(lifts[1:]), entries)
+
+
+def measure(pairs: Arrays, user_items: Arrays, contents: sparse.csr_array) -> tuple[Echo, Guard | None]:
+    """Measure on users who have items. A shop may have begun or ceased to log them, so held-out pairs count apart."""
+    sizes = np.diff(contents.indptr)
+    usable = (sizes[pairs["target"]] > 0) & np.isin(pairs["source"], user_items["source"], kind="table")
+    if not usable.any():
+        return Echo(), None
+    pairs = {name: values[usable] for name, values in pairs.items()}
+    last = pairs["source"][min(np.searchsorted(sizes[pairs["target"]].cumsum(), ENTRIES_MEASURED), usable.sum() - 1)]
+    pairs, user_items = ({name: v[rows["source"] <= last] for name, v in rows.items()} for rows in (pairs, user_items))
+    sample, training = _Sample(pairs, user_items, contents), np.isin(pairs["split"], TRAINING)
+    trained, held_out = (_examine(sample, pairs["source"][at], pairs["target"][at]) for at in (training, ~training))
+    if not (trained.is_echo or held_out.is_echo):
+        return Echo(trained.own_bundles, trained.other_bundles), None
+    shares = trained.logged_share, (held_out if held_out.entries >= FEWEST_ENTRIES else trained).logged_share
+    guard = Guard(shares, sample.item_shares.astype(np.float32), trained.taste_lift)
+    return Echo(
+        trained.own_bundles, trained.other_bundles, (trained if trained.is_echo else held_out).logged_share
+    ), guard
 
 
 def _logged_share(observed: float, taste: float, sales: np.ndarray, weights: np.ndarray) -> float:

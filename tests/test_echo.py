@@ -1,6 +1,7 @@
 """The echo guard: what it finds, what it leaves, and that its withholding gives nothing away."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import hclbr_dist as api
@@ -44,6 +45,28 @@ def test_a_held_out_bundle_is_covered_as_much_as_any_other(share, dated, split, 
     assert other.fingerprint == dataset.fingerprint
     kept = api.prepare(tables, tmp_path / "kept", PrepareOptions(split=split, keep_echo=True))
     assert cover(kept, [Split.TEST]) >= share and not edges(kept, "user_item", [Split.WITHHELD])
+
+
+@pytest.mark.parametrize("logged", [[Split.TRAIN], [Split.VALIDATION, Split.TEST]])
+def test_a_shop_that_logged_only_some_sales_leaves_neither_echo_nor_hole(logged, tmp_path):
+    tables, _ = shop(0, False, tastes=1, users=400, own_items=ITEMS // 10)
+    sales = pd.DataFrame(
+        edges(api.prepare(tables, tmp_path), "user_bundle", logged).keys(), columns=["user_id", "bundle_id"]
+    )
+    echoes = sales.astype(int).merge(tables["bundle_item"].to_pandas())[["user_id", "item_id"]]
+    dataset = api.prepare(tables | {"user_item": pd.concat([tables["user_item"].to_pandas(), echoes])}, tmp_path)
+    by_chance = dataset.edge_count("user_item", TRAINING) / 400 / ITEMS
+    assert cover(dataset, [Split.VALIDATION, Split.TEST]) == pytest.approx(by_chance, rel=0.1)
+
+
+def test_a_taste_in_items_that_bundles_do_not_follow_hides_no_echo(tmp_path):
+    tables, rng = shop(0, False, users=600, own_items=150)[0], np.random.default_rng(0)
+    contents = pd.DataFrame({"bundle_id": np.arange(6000) // 10, "item_id": rng.integers(ITEMS, size=6000)})
+    echoes = tables["user_bundle"].to_pandas().merge(contents).sample(frac=0.3, random_state=0)[["user_id", "item_id"]]
+    tables |= {"bundle_item": contents, "user_item": pd.concat([tables["user_item"].to_pandas(), echoes])}
+    dataset = api.prepare(tables, tmp_path)
+    by_chance = dataset.edge_count("user_item", TRAINING) / 600 / ITEMS
+    assert cover(dataset, [Split.VALIDATION, Split.TEST]) == pytest.approx(by_chance, rel=0.15)
 
 
 def test_with_random_purchases_the_ranker_scores_at_chance(tmp_path):
