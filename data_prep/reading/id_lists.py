@@ -33,10 +33,17 @@ def read_id_file(where: PathLike, kind: str) -> pa.Table:
 
 def as_id_table(given: Any, kind: str, name: str) -> pa.Table:
     """The same from a frame, a collection of IDs or one ID. `name` is the argument that it came in."""
-    columns = Columns.of(f"{kind}s", {})
-    # Any other mapping is a collection of its keys.
-    if is_frame(given) and not (isinstance(given, Mapping) and columns.missing(map(str, given))):
-        return _read(SourceFrame(as_table(given), name, columns, PrepareOptions()), kind)
+    if is_frame(given):
+        columns = Columns.of(f"{kind}s", {})
+        # Any other mapping is a collection of its keys.
+        if not (isinstance(given, Mapping) and columns.missing(map(str, given))):
+            return _read(SourceFrame(as_table(given), name, columns, PrepareOptions()), kind)
+    column = _one_column(given, kind, name)
+    return _typed(pa.table({f"{kind}_id": as_ids(column, Origin(name)).drop_null()}), kind, is_number(column.type))
+
+
+def _one_column(given: Any, kind: str, name: str) -> pa.Array:
+    """Anything else would be turned into text, and pass for an unknown ID."""
     if hasattr(given, "__array__") and not hasattr(given, "iloc") and not isinstance(given, pa.Array | pa.ChunkedArray):
         given = array.reshape(-1) if (array := np.asarray(given)).shape[1:] == (1,) else array
     given = list(given) if isinstance(given, Iterator) else given
@@ -49,7 +56,7 @@ def as_id_table(given: Any, kind: str, name: str) -> pa.Table:
         raise InputError(f"{name} must be IDs, or a frame with a {kind}_id column.")
     if pa.types.is_boolean((column := as_column(given)).type):
         raise InputError(f"{name} is a mask. Give the IDs themselves.")
-    return _typed(pa.table({f"{kind}_id": as_ids(column, Origin(name)).drop_null()}), kind, is_number(column.type))
+    return column
 
 
 def text_ids(table: pa.Table | pa.RecordBatch, kind: str) -> list[str]:

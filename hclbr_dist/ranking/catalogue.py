@@ -28,7 +28,7 @@ from hclbr_dist.store.arrays import INDEX, Arrays, ArrayWriter
 
 Id = str | int
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
-_SEPARATORS = re.compile(r"\s*[,;|\s]\s*")
+SEPARATORS = re.compile(r"\s*[,;|\s]\s*")
 
 
 def check_cecf_columns(dataset: Dataset, config: Config) -> None:
@@ -98,7 +98,7 @@ class Catalogue:
 
     def several_in_one(self, kind: str, unknown: Sequence[str]) -> dict[str, list[str]]:
         """Those of some unknown IDs, such as `b9,b15`, that are mostly known ones written together."""
-        lists = {one: _SEPARATORS.split(one.strip("[] ")) for one in unknown if _SEPARATORS.search(one)}
+        lists = {one: SEPARATORS.split(one.strip("[] ")) for one in unknown if SEPARATORS.search(one)}
         if not (lists := {one: [part.strip("'\"") for part in parts if part] for one, parts in lists.items()}):
             return {}
         parts = [part for parts in lists.values() for part in parts]

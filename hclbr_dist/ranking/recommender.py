@@ -23,7 +23,7 @@ from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ops.topk import NOTHING
 from hclbr_dist.ranking import explanations
 from hclbr_dist.ranking.audience import Audience
-from hclbr_dist.ranking.catalogue import Catalogue, Id
+from hclbr_dist.ranking.catalogue import SEPARATORS, Catalogue, Id
 from hclbr_dist.ranking.filters import on_offer
 from hclbr_dist.ranking.scorer import Scorer
 from hclbr_dist.ranking.search import uses_index
@@ -34,7 +34,7 @@ from hclbr_dist.store.run import SCORER, Run
 
 # Fewer IDs than this may all be new.
 SMALLEST_CHECKED_AUDIENCE = 5
-USERS_PER_TABLE = 8192
+USERS_CHECKED, USERS_PER_TABLE = 10_000, 8192
 # A new bundle's items and attributes.
 _Additions = dict[str, tuple[list[str], dict[str, Any]]]
 
@@ -131,10 +131,14 @@ class Recommender:
             self._shelves = {}
 
     def check_mostly_known(self, users: pa.Table, options: RecommendOptions) -> None:
-        sample = text_ids(users.select(["user_id"]).take(np.arange(0, len(users), len(users) // 10_000 + 1)), "user")
-        unknown = [sample[at] for at in np.flatnonzero(self.catalogue.numbers("user", sample) == UNKNOWN)]
-        if options.allow_unknown:
+        if len(users) > USERS_CHECKED:
+            users = users.select(["user_id"]).take(np.arange(0, len(users), len(users) // USERS_CHECKED + 1))
+        sample = text_ids(users, "user")
+        if options.allow_unknown or (
+            len(sample) < SMALLEST_CHECKED_AUDIENCE and not any(map(SEPARATORS.search, sample))
+        ):
             return
+        unknown = [sample[at] for at in np.flatnonzero(self.catalogue.numbers("user", sample) == UNKNOWN)]
         if 2 * len(several := self.catalogue.several_in_one("user", unknown)) > len(sample):
             raise InputError(f"{min(several)[:60]!r} is no user, but seems to be several. Give them one by one.")
         if len(users) >= SMALLEST_CHECKED_AUDIENCE and 2 * len(unknown) > len(sample):
@@ -224,7 +228,7 @@ class Recommender:
 
     def _sources(self, audience: Audience, methods: np.ndarray) -> list[str]:
         """The model's name where it ranked from a history, and otherwise the path that was taken."""
-        own = dict.fromkeys(("reranker", "embeddings"), self.run.config.model)
+        own = dict.fromkeys(("reranker", "embeddings"), self.state.config.model)
         paths = zip(audience.numbers.tolist(), methods.tolist(), strict=True)
         return [("new_user:" if number == UNKNOWN else "") + own.get(method, method) for number, method in paths]
 

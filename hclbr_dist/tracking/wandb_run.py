@@ -6,6 +6,7 @@ import shlex
 import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, Literal
 
 from data_prep.progress import say
@@ -155,11 +156,13 @@ class Tracker:
 
     def _serve(self) -> None:
         place = self._run.location
-        with (
-            environment_defaults({"WANDB_ERROR_REPORTING": "false"}),
-            tempfile.TemporaryDirectory(prefix="hclbr-") as scratch,
-        ):
-            folder = place.path if place.is_local else scratch
+        with ExitStack() as stack:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="hclbr-"))
+            folder, defaults = place.path if place.is_local else scratch, {"WANDB_ERROR_REPORTING": "false"}
+            if not os.access(os.path.expanduser("~"), os.W_OK):
+                # W&B stages tables and keeps its logs in the home folder.
+                defaults |= {f"WANDB_{kind}_DIR": f"{folder}/wandb/{kind.lower()}" for kind in ("DATA", "CACHE")}
+            stack.enter_context(environment_defaults(defaults))
             try:
                 try:
                     run = self._start(folder)
