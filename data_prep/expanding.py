@@ -13,7 +13,7 @@ from data_prep.reading.cells import BRACKETS, Delimited, JoinedCells, are_bracke
 from data_prep.reading.columns import NODE_TABLES
 from data_prep.reading.ids import ALWAYS_MISSING, null_words_in, refuse_long_ids, without_words
 from data_prep.reading.origin import Origin
-from data_prep.tables import SCAN_ROWS, Piece, Tables
+from data_prep.tables import SCAN_ROWS, Piece, Tables, present_in
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -55,14 +55,8 @@ class Expander:
         pieces = (piece for pieces in self.tables.pieces.values() for piece in pieces)
         return next((piece.origin for piece in pieces if piece.source == source), source)
 
-    def _present(self, kind: str, ids: set[str], pieces: Iterator[Piece]) -> set[str]:
-        wanted, found = pa.array(list(ids), pa.string()), set()
-        for batch in (batch for piece in pieces for batch in piece.batches([kind])):
-            found.update(batch[kind].filter(pc.is_in(batch[kind], wanted)).unique().to_pylist())
-        return found
-
     def _separator(self, source: str, kind: str, joined: JoinedCells) -> str | None:
-        listed = self._present(kind, set(joined.sample), iter(self.tables.pieces[f"{kind}s"]))
+        listed = present_in(self.tables.pieces[f"{kind}s"], kind, joined.sample)
         if not (cells := [cell for cell in joined.sample if cell not in listed]):
             return None
         if are_bracketed(cells, joined.are_common):
@@ -72,8 +66,8 @@ class Expander:
             return forced if kind != "user" and any(forced in cell for cell in cells) else None
         delimited = Delimited.of(cells)
         parts = {part for parts in delimited.lists.values() for part in parts}
-        known = self._present(kind, parts, self._pieces(kind))
-        known |= self._present(kind, set(cells), (piece for piece in self._pieces(kind) if piece.source != source))
+        known = present_in(self._pieces(kind), kind, parts)
+        known |= present_in((piece for piece in self._pieces(kind) if piece.source != source), kind, cells)
         one_row_each = (source, kind) == ("bundle_item", "item") and self._bundles_have_one_row_each()
         are_lists = delimited.are_lists(known, joined.are_common, one_row_each, kind == "item", self._origin(source))
         return delimited.separator if are_lists else None

@@ -77,6 +77,7 @@ def prune(dataset: Location) -> None:
     entries, leased = dataset.children(), set()
     # The manifest was just written, so its time is the store's own clock.
     now = (dataset / MANIFEST).modified()
+    # Listed again, after the generations, so that each one's writer is seen to hold it.
     for entry in dataset.children():
         if lease := _LEASE.fullmatch(entry.name):
             if now - entry.modified() < LEASE_SECONDS:

@@ -1,12 +1,9 @@
 """Checks that the tables speak of the same users, bundles and items."""
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from data_prep.dataset import RELATIONS, ends
 from data_prep.errors import InputError
 from data_prep.numbering import Numbered
-from data_prep.tables import Tables
+from data_prep.tables import Tables, present_in
 
 # Each kind's tables that must meet. Order lines need not sell any item both alone and in a bundle.
 _MEETINGS = (
@@ -49,14 +46,6 @@ def check_matching(numbered: dict[str, Numbered], tables: Tables, declared: dict
             )
 
 
-def _met(ids: list[str], table: str, kind: str, tables: Tables) -> set[str]:
-    """Those of the IDs that a table has as its `kind`."""
-    wanted, met = pa.array(ids, pa.string()), set()
-    for batch in tables.scan(table, [kind]):
-        met.update(batch[kind].filter(pc.is_in(batch[kind], wanted)).unique().to_pylist())
-    return met
-
-
 def _check_not_swapped(
     kind: str, suspect: str, other: str, numbered: dict[str, Numbered], tables: Tables, apart: bool
 ) -> None:
@@ -65,13 +54,13 @@ def _check_not_swapped(
         return
     (opposite,) = set(ends(suspect)) - {kind}
     examples, own = numbered[opposite].examples[suspect], numbered[kind].examples[suspect]
-    met = _met(examples, other, kind, tables)
+    met = present_in(tables.pieces[other], kind, examples)
     if len(met) <= 0.9 * len(examples):
         return
     # Small integers meet any others, so the swap must also mend the second column, if a table can tell.
     witnesses = [t for t in (*RELATIONS, f"{opposite}s") if t != suspect and t in numbered[opposite].examples]
     if witnesses:
-        is_swapped = any(_met(own, table, opposite, tables) for table in witnesses)
+        is_swapped = any(present_in(tables.pieces[table], opposite, own) for table in witnesses)
     else:
         is_swapped = not (apart and all(one.isdigit() for one in met))
     if is_swapped:

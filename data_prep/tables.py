@@ -59,6 +59,14 @@ class Piece:
         return pa.RecordBatchReader.from_batches(next(self.batches()).schema, self.batches())
 
 
+def present_in(pieces: Iterable[Piece], kind: str, ids: Iterable[str]) -> set[str]:
+    """Those of the IDs that any of the pieces has as its `kind`."""
+    wanted, found = pa.array(list(ids), pa.string()), set()
+    for batch in (batch for piece in pieces for batch in piece.batches([kind])):
+        found.update(batch[kind].filter(pc.is_in(batch[kind], wanted)).unique().to_pylist())
+    return found
+
+
 @dataclass
 class Tables:
     scratch: Location

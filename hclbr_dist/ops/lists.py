@@ -48,6 +48,10 @@ class Lists(NamedTuple):
     def take(self, rows: np.ndarray | slice) -> "Lists":
         return Lists(self.starts[rows], self.ends[rows], self.values)
 
+    def only(self, kept: np.ndarray) -> "Lists":
+        """The same rows, with those that `kept` does not mark made empty."""
+        return self._replace(ends=np.where(kept, self.ends, self.starts))
+
     def packed(self) -> "Lists":
         """The same rows, with just their values, in order."""
         offsets = offsets_of(self.lengths)

@@ -112,7 +112,7 @@ def _translated(recommender: Recommender, dataset: Dataset, test: HeldOut) -> tu
         state = state.with_bundles(training("bundle_item", added), catalogue.with_unnamed_bundles(len(added)))
     # A known user is ranked from what the run knew, and a new one from their history here.
     histories = [training(relation, test.users) for relation in ("user_bundle", "user_item")]
-    new = (own._replace(ends=np.where(theirs["user"] == UNKNOWN, own.ends, own.starts)) for own in histories)
+    new = (own.only(theirs["user"] == UNKNOWN) for own in histories)
     audience = state.with_events(state.known_users(theirs["user"]), *new)
     hidden = audience.hidden.union(histories[0]).union(training("disliked_user_bundle", test.users))
     hidden = hidden.union(test.spoiled.renumbered(theirs["bundle"]))

@@ -40,7 +40,7 @@ class SeenPairs:
     def __call__(self, users: np.ndarray) -> Lists:
         theirs = self._theirs["user"].numbers_from(self._users, users)
         lists = self._in_their_numbers(np.maximum(theirs, 0))
-        lists = lists._replace(ends=np.where(theirs == UNKNOWN, lists.starts, lists.ends)).renumbered(self._our_bundles)
+        lists = lists.only(theirs != UNKNOWN).renumbered(self._our_bundles)
         starts, ends = (np.searchsorted(self._back, (users.astype(np.int64) + later) << 32) for later in (0, 1))
         return lists.union(Lists(starts, ends, self._back.astype(np.int32))) if len(self._back) else lists
 

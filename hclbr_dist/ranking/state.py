@@ -155,8 +155,7 @@ class State:
 
 
 def _rows_of_known(lists: Lists, numbers: np.ndarray) -> Lists:
-    rows = lists.take(numbers)
-    return rows._replace(ends=np.where(numbers == UNKNOWN, rows.starts, rows.ends))
+    return lists.take(numbers).only(numbers != UNKNOWN)
 
 
 class Shelf:
