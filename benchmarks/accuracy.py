@@ -11,9 +11,9 @@ import numpy as np
 import hclbr_dist as api
 from benchmarks.bench import Bench, Figures
 from data_prep.dataset import RELATIONS, Dataset, Split, ends
-from data_prep.hashing import uniform
 from data_prep.options import PrepareOptions
-from hclbr_dist.ranking import metrics
+from hclbr_common.hashing import uniform
+from hclbr_dist.evaluation import metrics
 from hclbr_dist.store.arrays import Arrays
 from hclbr_dist.store.run import RESULTS, Run
 

@@ -19,12 +19,12 @@ import torch
 import hclbr_dist as api
 from data_prep.dataset import Dataset
 from data_prep.options import PrepareOptions, SynthOptions
-from data_prep.tasks import core_count
+from hclbr_common.tasks import core_count
 from hclbr_dist.config import Config
+from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.distributed.tables import Tables
 from hclbr_dist.graph.shards import Shard
 from hclbr_dist.ops.similarity import has_fast_bfloat16
-from hclbr_dist.sharding.tables import Tables
-from hclbr_dist.sharding.team import Team
 from hclbr_dist.training.defaults import settle
 from hclbr_dist.training.stepper import Stepper, untrained
 
@@ -90,8 +90,8 @@ class Bench:
     device: str = "cpu"
 
     @property
-    def team(self) -> Team:
-        return Team(device=torch.device(self.device))
+    def group(self) -> ProcessGroup:
+        return ProcessGroup(device=torch.device(self.device))
 
     def record(self, name: str, figures: dict[str, Any]) -> None:
         """Print some figures, and keep them in WORK/results.jsonl."""
@@ -142,11 +142,11 @@ class Trainer(NamedTuple):
     stepper: Stepper
 
     @classmethod
-    def of(cls, dataset: Dataset, team: Team | None = None, **settings: Any) -> "Trainer":
-        team = team or Team()
-        precision = "bfloat16" if has_fast_bfloat16(team.device) else "float32"
-        config = settle(Config.of({"precision": precision} | settings), dataset, team.size)
-        return cls(config, *untrained(dataset, config, team))
+    def of(cls, dataset: Dataset, group: ProcessGroup | None = None, **settings: Any) -> "Trainer":
+        group = group or ProcessGroup()
+        precision = "bfloat16" if has_fast_bfloat16(group.device) else "float32"
+        config = settle(Config.of({"precision": precision} | settings), dataset, group.size)
+        return cls(config, *untrained(dataset, config, group))
 
     def planned_pairs_per_second(self, steps: int = 100) -> float:
         """What the host's planning alone allows, however fast the device."""

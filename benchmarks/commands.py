@@ -75,7 +75,7 @@ def serve_reference(bench: Bench) -> Figures:
     times, found = {}, {}
     for search in ("exact", "index"):
         started = time.perf_counter()
-        finder = recommender.shelf(api.RecommendOptions(search=search), 0)
+        finder = recommender.pool(api.RecommendOptions(search=search), 0)
         finder.nearest(audience.vectors[:8], 20, audience.hidden.take(slice(8)))
         ready = time.perf_counter()
         found[search] = finder.nearest(audience.vectors, 20, audience.hidden)[0]

@@ -11,13 +11,13 @@ import torch
 from benchmarks.bench import Bench, Figures, Trainer, seconds
 from benchmarks.crosscbr import CrossCBR
 from data_prep.dataset import Split
+from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.evaluation.heldout import HeldOut
 from hclbr_dist.graph.planner import Step
-from hclbr_dist.model.losses import loss_terms, total_loss
-from hclbr_dist.model.views import Blocks, Views, views
+from hclbr_dist.models.losses import loss_terms, total_loss
+from hclbr_dist.models.views import Blocks, Views, views
 from hclbr_dist.ops.aggregate import Block
 from hclbr_dist.ops.rows import Rows, zeros
-from hclbr_dist.ranking.heldout import HeldOut
-from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.checkpoints import Checkpoints
 from hclbr_dist.tracking.phases import Phases
 from hclbr_dist.training.loop import Loop
@@ -71,8 +71,11 @@ def evaluation(bench: Bench) -> Figures:
     dataset = bench.dataset("NetEase-subset")
     trainer, peer = Trainer.of(dataset), CrossCBR(bench.peer, dataset, "NetEase")
     trainer.step_seconds(100)
-    test, unused = HeldOut.read(dataset, Split.TEST, 10**9, Team()), Checkpoints(dataset.location, Team())
-    loop = Loop(trainer.shard, trainer.tables, test, unused, trainer.config, Team(), Phases())
+    test, unused = (
+        HeldOut.read(dataset, Split.TEST, 10**9, ProcessGroup()),
+        Checkpoints(dataset.location, ProcessGroup()),
+    )
+    loop = Loop(trainer.shard, trainer.tables, test, unused, trainer.config, ProcessGroup(), Phases())
     loop.validate()
     ours, theirs = (
         seconds(loop.validate),

@@ -22,12 +22,12 @@ from benchmarks.crosscbr import CrossCBR
 from benchmarks.epochs import LIKE, step_against_floors
 from benchmarks.scale import against_stock_recipe
 from data_prep.dataset import TRAINING
-from data_prep.tasks import core_count
+from hclbr_common.tasks import core_count
+from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.shards import Shard
 from hclbr_dist.ops import device_blocks, rows
-from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.topk import top_k
-from hclbr_dist.sharding.team import Team
 
 CATALOGUES = ("Youshu", "NetEase-shaped", "iFashion-shaped")
 REHEARSAL_SHAPE = (3000, 2000, 3000, 20_000, 40_000, 10_000)
@@ -47,7 +47,7 @@ def checks(bench: Bench) -> Figures:
 
 
 def _epoch_seconds(bench: Bench, name: str, cuda_graphs: bool) -> float:
-    trainer = Trainer.of(bench.dataset(name), bench.team, cuda_graphs=cuda_graphs)
+    trainer = Trainer.of(bench.dataset(name), bench.group, cuda_graphs=cuda_graphs)
     steps = trainer.stepper.pair_count / trainer.config.batch_size
     return steps * trainer.step_seconds(math.ceil(max(steps, 50)))
 
@@ -81,9 +81,9 @@ def accuracy(bench: Bench) -> Figures:
 
 def aggregation(bench: Bench) -> Figures:
     """Milliseconds for one sum over a whole graph, by each method. Ours is segments of SEGMENT."""
-    device = bench.team.device
+    device = bench.group.device
     for name in CATALOGUES:
-        graph = Shard(bench.dataset(name), TRAINING, Team()).graphs["item_view"]
+        graph = Shard(bench.dataset(name), TRAINING, ProcessGroup()).graphs["item_view"]
         weights, count = graph.column_scale(graph.neighbours), len(graph.degrees)
         source, times = torch.randn(count, 64, device=device), {}
         for segment in (32, 128, 512, len(weights)):
@@ -99,13 +99,13 @@ def aggregation(bench: Bench) -> Figures:
 def floors(bench: Bench) -> Figures:
     """Milliseconds in each phase of a step without a CUDA graph, and the least that the card allows."""
     for name in CATALOGUES:
-        yield {"data": name} | step_against_floors(Trainer.of(bench.dataset(name), bench.team))
+        yield {"data": name} | step_against_floors(Trainer.of(bench.dataset(name), bench.group))
 
 
 def sampled(bench: Bench) -> Figures:
     """Pairs a second on 10M users: ours, what the host's planning alone allows, and DGL's stock recipe."""
     dataset = bench.dataset("reference")
-    trainer = Trainer.of(dataset, bench.team, plan="sampled")
+    trainer = Trainer.of(dataset, bench.group, plan="sampled")
     yield {"planning_alone": trainer.planned_pairs_per_second()}
     yield against_stock_recipe(dataset, trainer)
 
@@ -116,7 +116,7 @@ def top_20(bench: Bench) -> Figures:
     user_count, rng = bundle_count // 10, np.random.default_rng(0)
     users, bundles = torch.randn(user_count, 128), torch.randn(bundle_count, 128, device=bench.device)
     hidden = np.sort(rng.integers(bundle_count, size=(user_count, 20), dtype=np.int32))
-    known = Lists.from_lengths(np.full(user_count, 20), hidden.ravel())
+    known = CSR.from_lengths(np.full(user_count, 20), hidden.ravel())
     yield {"users_per_second": 1e3 * user_count / _median_ms(lambda: top_k(users, bundles, 20, known), 3)}
 
 

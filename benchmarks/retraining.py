@@ -9,9 +9,9 @@ import numpy as np
 from benchmarks.accuracy import copy_as_source
 from benchmarks.bench import Bench, Figures
 from data_prep.dataset import KINDS, RELATIONS, Dataset, Split, ends
-from data_prep.hashing import salt_for, uniform
 from data_prep.options import PrepareOptions
 from data_prep.prepare import prepare
+from hclbr_common.hashing import salt_for, uniform
 
 NEW_SHARE, SEEDS = 0.05, 3
 SCORE = "validation/ndcg@20"

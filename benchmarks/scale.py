@@ -13,8 +13,8 @@ import torch.multiprocessing
 from benchmarks.bench import Bench, Figures, Trainer, seconds
 from benchmarks.dgl_stock import StockRecipe
 from data_prep.dataset import Dataset
+from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.inference import Inference
-from hclbr_dist.sharding.team import Team
 
 
 def step_growth(bench: Bench) -> Figures:
@@ -52,16 +52,16 @@ def _worker(rank: int, size: int, small: str, large: str, steps: int, folder: st
         os.sched_setaffinity(thread.id, {cores[rank % len(cores)]})
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/meeting", world_size=size, rank=rank)
-    team = Team.joined(torch.device("cpu"))
+    group = ProcessGroup.joined(torch.device("cpu"))
     # An idle worker is one that has loaded its libraries and kernels.
-    Trainer.of(Dataset.open(small), team, plan="sampled", batch_size=8).step_seconds(1, 1)
-    idle, trainer = _peak_bytes(), Trainer.of(Dataset.open(large), team)
+    Trainer.of(Dataset.open(small), group, plan="sampled", batch_size=8).step_seconds(1, 1)
+    idle, trainer = _peak_bytes(), Trainer.of(Dataset.open(large), group)
     rate = trainer.stepper.pairs_per_step / trainer.step_seconds(steps, 10)
     figures = {"pairs_per_second": rate, "idle_gb": idle / 1e9}
-    figures["gb_above_idle_in_steps"] = max(team.gather(_peak_bytes() - idle)) / 1e9
+    figures["gb_above_idle_in_steps"] = max(group.all_gather(_peak_bytes() - idle)) / 1e9
     Inference(trainer.shard, trainer.tables, trainer.config).bundles()
-    figures["gb_above_idle_with_inference"] = max(team.gather(_peak_bytes() - idle)) / 1e9
-    if team.leads:
+    figures["gb_above_idle_with_inference"] = max(group.all_gather(_peak_bytes() - idle)) / 1e9
+    if group.is_leader:
         Path(folder, "figures.json").write_text(json.dumps(figures))
     dist.destroy_process_group()
 

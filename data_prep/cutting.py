@@ -3,9 +3,7 @@
 from typing import TYPE_CHECKING
 
 from data_prep.dataset import Split, ends
-from data_prep.errors import InputError
 from data_prep.expanding import Expander
-from data_prep.hashing import ID_KEY_SQL
 from data_prep.options import PrepareOptions
 from data_prep.reading.columns import NODE_TABLES
 from data_prep.reading.timestamps import parse_timestamp
@@ -13,6 +11,8 @@ from data_prep.returns import apply_returns
 from data_prep.sql import database
 from data_prep.staging import GIVEN_PAIRS, ORDERED_CONTENTS
 from data_prep.tables import Tables
+from hclbr_common.errors import InputError
+from hclbr_common.hashing import ID_KEY_SQL
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

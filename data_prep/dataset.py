@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from data_prep.checksums import checked
-from data_prep.errors import Damaged, InputError
 from data_prep.idmap import IdMap
 from data_prep.parquet import StoredParquet
-from data_prep.sets import all_below
-from data_prep.storage import Location, PathLike
+from hclbr_common.checksums import checked
+from hclbr_common.errors import Damaged, InputError
+from hclbr_common.sets import all_below
+from hclbr_common.storage import Location, PathLike
 
 FORMAT = "hclbr-dataset"
 FORMAT_VERSION = 2

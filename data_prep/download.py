@@ -5,9 +5,9 @@ import http.client
 import urllib.request
 from dataclasses import dataclass
 
-from data_prep.errors import InputError, suggestion
-from data_prep.progress import tracked
-from data_prep.storage import Location, PathLike
+from hclbr_common.errors import InputError, suggestion
+from hclbr_common.progress import tracked
+from hclbr_common.storage import Location, PathLike
 
 GITHUB = "https://raw.githubusercontent.com"
 # Several times the largest file, so that a wrong address cannot fill the memory.

@@ -12,9 +12,9 @@ import numpy as np
 from scipy import sparse
 
 from data_prep.dataset import TRAINING
-from data_prep.hashing import salt_for, uniform
 from data_prep.scratch import Arrays
-from data_prep.sets import among, pair_keys
+from hclbr_common.hashing import salt_for, uniform
+from hclbr_common.sets import among, pair_keys
 
 # Bundles' items that the measured users' pairs may expand to, and that each share is taken over.
 ENTRIES_MEASURED, ENTRIES_COMPARED = 2_000_000, 100_000

@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_prep.dataset import ends
-from data_prep.errors import InputError
 from data_prep.options import MAX_ID_BYTES, PrepareOptions
 from data_prep.reading.cells import BRACKETS, Delimited, JoinedCells, are_bracketed
 from data_prep.reading.columns import NODE_TABLES
 from data_prep.reading.ids import ALWAYS_MISSING, null_words_in, refuse_long_ids, without_words
 from data_prep.reading.origin import Origin
 from data_prep.tables import SCAN_ROWS, Piece, Tables, present_in
+from hclbr_common.errors import InputError
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

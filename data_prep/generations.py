@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from data_prep.dataset import MANIFEST, Dataset, id_file
-from data_prep.errors import Damaged, InputError
-from data_prep.lock import LOCK, heartbeat
-from data_prep.progress import say
-from data_prep.storage import Location, PathLike
+from hclbr_common.errors import Damaged, InputError
+from hclbr_common.lock import LOCK, heartbeat
+from hclbr_common.progress import say
+from hclbr_common.storage import Location, PathLike
 
 # An object store has no locks, so a reader keeps rewriting a lease. One this old was left by a killed job.
 LEASE_SECONDS = 900

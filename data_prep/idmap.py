@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_prep.errors import Damaged
-from data_prep.hashing import id_keys
 from data_prep.parquet import StoredParquet
+from hclbr_common.errors import Damaged
+from hclbr_common.hashing import id_keys
 
 UNKNOWN = -1
 GROUPS_KEPT = 32

@@ -1,9 +1,9 @@
 """Checks that the tables speak of the same users, bundles and items."""
 
 from data_prep.dataset import RELATIONS, ends
-from data_prep.errors import InputError
 from data_prep.numbering import Numbered
 from data_prep.tables import Tables, present_in
+from hclbr_common.errors import InputError
 
 # Each kind's tables that must meet. Order lines need not sell any item both alone and in a bundle.
 _MEETINGS = (

@@ -11,15 +11,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from data_prep.dataset import DISLIKES, RELATIONS, attribute_file, ends, id_file
-from data_prep.errors import InputError
-from data_prep.hashing import ID_KEY_SQL
 from data_prep.options import MAX_NODES
 from data_prep.reading.amounts import as_amounts
 from data_prep.reading.arrays import is_number
 from data_prep.scratch import Shuffle
 from data_prep.sql import database, quoted
-from data_prep.storage import Location
 from data_prep.tables import SCAN_ROWS, Tables
+from hclbr_common.errors import InputError
+from hclbr_common.hashing import ID_KEY_SQL
+from hclbr_common.storage import Location
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

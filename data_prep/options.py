@@ -7,7 +7,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from datetime import date
 from typing import Any
 
-from data_prep.errors import InputError, suggestion
+from hclbr_common.errors import InputError, suggestion
 
 MAX_ID_BYTES = 1024
 MAX_LINE_BYTES = 4 << 20

@@ -6,10 +6,10 @@ from contextlib import contextmanager, nullcontext
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from data_prep.checksums import file_checksum
-from data_prep.errors import Damaged
-from data_prep.storage import Location
-from data_prep.tasks import thread_lock
+from hclbr_common.checksums import file_checksum
+from hclbr_common.errors import Damaged
+from hclbr_common.storage import Location
+from hclbr_common.tasks import thread_lock
 
 
 class StoredParquet:

@@ -12,13 +12,13 @@ from scipy import sparse
 
 from data_prep import echo
 from data_prep.dataset import DISLIKES, EDGES_PER_ROW_GROUP, RELATIONS, Split, edge_file, ends, reverse, share
-from data_prep.hashing import scramble
 from data_prep.numbering import NO_TIMESTAMP
 from data_prep.reading.timestamps import DAY
 from data_prep.scratch import Arrays, Shuffle
-from data_prep.sets import among, pair_keys, sorted_set
 from data_prep.splits import SplitRule
-from data_prep.storage import Location
+from hclbr_common.hashing import scramble
+from hclbr_common.sets import among, pair_keys, sorted_set
+from hclbr_common.storage import Location
 
 
 @dataclass

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from data_prep import echo
-from data_prep.checksums import file_checksum, write_checked
 from data_prep.cutting import Cutter
 from data_prep.dataset import (
     DISLIKES,
@@ -22,22 +21,23 @@ from data_prep.dataset import (
     Split,
     attribute_file,
 )
-from data_prep.errors import InputError
 from data_prep.generations import check_replaceable, new_generation, pinned, prune
-from data_prep.lock import locked
 from data_prep.matching import check_matching
 from data_prep.numbering import EDGE_TABLES, number_edges, number_ids, write_attributes
 from data_prep.options import PrepareOptions
 from data_prep.partitions import Partitions, Tally, distinct
-from data_prep.progress import tracked
 from data_prep.reading.columns import GIVEN_SPLITS, NODE_TABLES
 from data_prep.sources import Source, find_source
 from data_prep.splits import NEVER, SplitRule, choose_rule, date_text
 from data_prep.staging import Staged, stage_part
-from data_prep.storage import Location, PathLike
 from data_prep.summary import event_facts, graph_facts, notes
 from data_prep.tables import gather
-from data_prep.tasks import Map, core_count, in_threads
+from hclbr_common.checksums import file_checksum, write_checked
+from hclbr_common.errors import InputError
+from hclbr_common.lock import locked
+from hclbr_common.progress import tracked
+from hclbr_common.storage import Location, PathLike
+from hclbr_common.tasks import Map, core_count, in_threads
 
 T = TypeVar("T")
 

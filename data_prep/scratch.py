@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from data_prep.storage import Location
+from hclbr_common.storage import Location
 
 Arrays = dict[str, np.ndarray]
 

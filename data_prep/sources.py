@@ -10,13 +10,13 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from data_prep.dataset import KINDS
-from data_prep.errors import InputError, suggestion
 from data_prep.options import MAX_NODES, PrepareOptions
 from data_prep.reading.arrays import as_table, is_frame
 from data_prep.reading.columns import GIVEN_SPLITS, TABLES, Columns, squeeze
 from data_prep.reading.files import SourceFile, format_of
 from data_prep.reading.parts import Part, SourceFrame
-from data_prep.storage import Location
+from hclbr_common.errors import InputError, suggestion
+from hclbr_common.storage import Location
 
 _OTHER_NAMES = {
     "user_bundle_tune": "user_bundle_valid",

@@ -6,13 +6,13 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 
 from data_prep.dataset import Split
-from data_prep.errors import InputError
-from data_prep.hashing import scramble, uniform
 from data_prep.numbering import NO_TIMESTAMP
 from data_prep.options import ENOUGH_USERS, PrepareOptions
 from data_prep.reading.timestamps import MICROSECONDS, parse_timestamp
 from data_prep.scratch import Arrays
-from data_prep.sets import pair_keys
+from hclbr_common.errors import InputError
+from hclbr_common.hashing import scramble, uniform
+from hclbr_common.sets import pair_keys
 
 NEVER = np.iinfo(np.int64).max
 

@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_prep.dataset import KINDS, Split, ends
-from data_prep.errors import InputError
 from data_prep.reading.arrays import is_list, is_number, plain, without_placeholders
 from data_prep.reading.attributes import as_attribute, is_row_number
 from data_prep.reading.cells import RARE_SEPARATORS, JoinedCells
@@ -24,7 +23,8 @@ from data_prep.reading.parts import Part
 from data_prep.reading.timestamps import MONTH_FIRST, DateEvidence, as_timestamps
 from data_prep.scratch import new_file
 from data_prep.sql import lazy_database
-from data_prep.storage import Location
+from hclbr_common.errors import InputError
+from hclbr_common.storage import Location
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

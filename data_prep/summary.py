@@ -13,8 +13,8 @@ from data_prep.reading.events import MOST_WORDS_COUNTED
 from data_prep.sources import Source
 from data_prep.splits import SplitRule
 from data_prep.staging import Staged
-from data_prep.storage import Location
 from data_prep.tables import Tables
+from hclbr_common.storage import Location
 
 # An ID dominates when it has this share of a graph's edges, and this many times the mean degree.
 DOMINANT_SHARE = 0.05

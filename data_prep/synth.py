@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from data_prep.errors import InputError
-from data_prep.hashing import uniform
 from data_prep.options import SynthOptions
-from data_prep.progress import tracked
-from data_prep.storage import Location, PathLike
+from hclbr_common.errors import InputError
+from hclbr_common.hashing import uniform
+from hclbr_common.progress import tracked
+from hclbr_common.storage import Location, PathLike
 
 ROWS_PER_FILE = 2_000_000
 MOST_TASTES = 32
@@ -144,9 +144,9 @@ class _Catalogue:
         # Users drift: their second taste is bought later in the year than their first.
         share = rng.random(rows) ** np.where(bought % self.tastes == self._taste(buyers, 0), 1.1, 0.75)
         launch = self._launch(bought) if kind == "bundle" else 0.0
-        moments = YEAR_START + np.ceil((launch + share * (1 - launch)) * YEAR_SECONDS).astype(np.int64)
+        timestamps = YEAR_START + np.ceil((launch + share * (1 - launch)) * YEAR_SECONDS).astype(np.int64)
         columns = {"user_id": _ids("u", buyers), f"{kind}_id": _ids(kind[0], bought)}
-        return pa.table(columns | {"timestamp": pa.array(moments, pa.timestamp("s", "UTC"))})
+        return pa.table(columns | {"timestamp": pa.array(timestamps, pa.timestamp("s", "UTC"))})
 
     def _user_bundle(self, users: range, rows: int, rng: np.random.Generator) -> pa.Table:
         return self._purchases(users, rows, rng, "bundle", self.options.bundles, 0.99)

@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_prep.dataset import KINDS
-from data_prep.errors import InputError
 from data_prep.options import PrepareOptions
 from data_prep.reading.cells import JoinedCells
 from data_prep.reading.columns import GIVEN_SPLITS, NODE_TABLES, squeeze
 from data_prep.reading.timestamps import MONTH_FIRST, DateEvidence, DateReading
 from data_prep.scratch import new_file, read_batches, write_batches
 from data_prep.staging import Staged
-from data_prep.storage import Location
+from hclbr_common.errors import InputError
+from hclbr_common.storage import Location
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal, Union, get_args, get_origin
 
-from data_prep.errors import InputError, suggestion
 from data_prep.options import check_options, make_plain, option, plain_value
+from hclbr_common.errors import InputError, suggestion
 
 Model = Literal["hclbr", "crosscbr", "lightgcn", "bpr", "cecf", "popularity"]
 PRESETS: dict[str, dict[str, Any]] = {
@@ -147,7 +147,7 @@ def _converted(key: str, value: Any, kind: Any, least: float, most: float) -> An
 def read_yaml(file: str) -> dict[str, Any]:
     import yaml
 
-    from data_prep.storage import Location
+    from hclbr_common.storage import Location
 
     try:
         with Location.of(file).open() as stream:

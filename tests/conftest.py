@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import hclbr_dist as api
-from data_prep.storage import Location
+from hclbr_common.storage import Location
 from hclbr_dist.ops import rows
 from tests.helpers import QUICK, free_port, random_tables, write_source
 

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow.parquet as pq
 
 import hclbr_dist as api
-from data_prep.checksums import read_checked, write_checked
 from data_prep.dataset import KINDS, RELATIONS, Split, attribute_file, ends
+from hclbr_common.checksums import read_checked, write_checked
 from hclbr_dist.store.arrays import Arrays
 from hclbr_dist.store.run import Run
 

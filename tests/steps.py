@@ -6,8 +6,8 @@ import torch
 
 from data_prep.dataset import KINDS, RELATIONS, Split, ends
 from hclbr_dist.config import Config
+from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.inference import Inference
-from hclbr_dist.sharding.team import Team
 from hclbr_dist.training.stepper import untrained
 from tests import reference
 
@@ -15,14 +15,14 @@ EXACT = {"plan": "full", "tables": "replicated", "precision": "float32", "batch_
 EXACT |= {"ucl_weight": 0.3, "scl_weight": 0.2, "fanouts": [1000], "augmentation": "none", "weight_decay": 1e-4}
 
 
-def parts_for(dataset, team, **settings):
+def parts_for(dataset, group, **settings):
     config = Config.of(EXACT | settings)
-    return config, *untrained(dataset, config, team)
+    return config, *untrained(dataset, config, group)
 
 
-def one_step(dataset, team=None, drawn=None, **settings):
+def one_step(dataset, group=None, drawn=None, **settings):
     """Step 3, in the second epoch, on its own batch or on the nodes `drawn`."""
-    config, shard, tables, stepper = parts_for(dataset, team or Team(), **settings)
+    config, shard, tables, stepper = parts_for(dataset, group or ProcessGroup(), **settings)
     if drawn:
         step = stepper.planner.plan(stepper.batches.assemble(*drawn), 3, 1)
     else:
@@ -40,8 +40,8 @@ def dense_graphs(dataset):
     return graphs
 
 
-def assert_matches_the_equations(dataset, team, **settings):
-    config, shard, tables, step, terms, gradient = one_step(dataset, team, **settings)
+def assert_matches_the_equations(dataset, group, **settings):
+    config, shard, tables, step, terms, gradient = one_step(dataset, group, **settings)
     graphs, table, counts = dense_graphs(dataset), tables.values.cpu().double().requires_grad_(), dataset.counts
     vectors = reference.views(
         graphs, *table.split([counts[kind] for kind in KINDS]), config.layers, config.normalize_layers
@@ -60,9 +60,9 @@ def assert_matches_the_equations(dataset, team, **settings):
     torch.testing.assert_close(scores.cpu().double(), reference.scores(*vectors).detach(), rtol=1e-4, atol=1e-5)
 
 
-def assert_passes_are_fair(dataset, team):
+def assert_passes_are_fair(dataset, group):
     known, first_bundle = dense_graphs(dataset)["user_bundle"].numpy(), dataset.counts["user"]
-    *_, stepper = parts_for(dataset, team, batch_size=int(known.sum()))
+    *_, stepper = parts_for(dataset, group, batch_size=int(known.sum()))
     negatives, offered, orders = np.zeros_like(known), np.zeros(known.shape[1]), set()
     for step in stepper.planned(range(400), 0):
         users, *bundles = step.batch.drawn()

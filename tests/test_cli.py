@@ -10,7 +10,8 @@ from hclbr_dist.cli import main
 from hclbr_dist.cli.arguments import settings_rows
 from tests.helpers import QUICK, ROOT, as_arguments
 
-LAYERS = ["config", "ops", "sharding", "store", "model", "graph", "ranking", "tracking", "training", "cluster", "cli"]
+LAYERS = "config ops distributed store models graph ranking evaluation serving tracking training cluster cli"
+LAYERS = LAYERS.split()
 
 
 def test_the_commands_run_one_after_another(tmp_path, monkeypatch, capsys):

@@ -13,15 +13,15 @@ from data_prep.dataset import Dataset
 from hclbr_dist import InputError, Recommender
 from hclbr_dist.cluster.preflight import collectives_work, gradient_error
 from hclbr_dist.config import Config
+from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph import device_batches
 from hclbr_dist.ops import aggregate, device_blocks, device_topk, rows
-from hclbr_dist.ops.lists import Lists
-from hclbr_dist.sharding.team import Team
+from hclbr_dist.ops.csr import CSR
 from tests.helpers import QUICK
 from tests.steps import EXACT, assert_matches_the_equations, assert_passes_are_fair, one_step, parts_for
 
 LAYOUTS = [{"plan": "full"}, {"plan": "sampled", "tables": "replicated"}, {"plan": "sampled", "tables": "sharded"}]
-META = Team(device=torch.device("meta"))
+META = ProcessGroup(device=torch.device("meta"))
 
 
 def with_kernels(work):
@@ -36,7 +36,7 @@ def test_scores_losses_and_gradients_match_the_equations(tiny, device, monkeypat
     # So short that most lists have segments, and some have segments of segments.
     monkeypatch.setattr(device_blocks, "SEGMENT", 2)
     monkeypatch.setattr(aggregate, "DEVICE_ROWS_AT_ONCE", 7)
-    assert_matches_the_equations(tiny, Team(device=device), **layout, layers=layers, normalize_layers=normalize)
+    assert_matches_the_equations(tiny, ProcessGroup(device=device), **layout, layers=layers, normalize_layers=normalize)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -44,7 +44,7 @@ def test_scores_losses_and_gradients_match_the_equations(tiny, device, monkeypat
     "settings", [{"augmentation": "edge"}, {"augmentation": "message"}, {"augmentation": "edge", "item_view": False}]
 )
 def test_a_device_drops_what_the_kernels_drop(tiny, device, layout, settings):
-    *_, step, terms, gradient = one_step(tiny, Team(device=device), **layout, **settings, layers=2)
+    *_, step, terms, gradient = one_step(tiny, ProcessGroup(device=device), **layout, **settings, layers=2)
     *_, expected_terms, expected = with_kernels(lambda: one_step(tiny, drawn=step.batch.drawn(), **settings, layers=2))
     assert terms == pytest.approx(expected_terms, rel=1e-5)
     torch.testing.assert_close(gradient, expected, rtol=1e-3, atol=1e-6)
@@ -52,17 +52,17 @@ def test_a_device_drops_what_the_kernels_drop(tiny, device, layout, settings):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_bfloat16_stays_near_float32(tiny, device, layout):
-    team = Team(device=device)
-    exact, rounded = (one_step(tiny, team, precision=dtype, **layout)[-1] for dtype in ("float32", "bfloat16"))
+    group = ProcessGroup(device=device)
+    exact, rounded = (one_step(tiny, group, precision=dtype, **layout)[-1] for dtype in ("float32", "bfloat16"))
     assert 0 < (rounded - exact).norm() / exact.norm() < 0.02
 
 
 def test_a_pass_draws_each_pair_once_with_a_negative_that_the_user_lacks(tiny, device):
-    assert_passes_are_fair(tiny, Team(device=device))
+    assert_passes_are_fair(tiny, ProcessGroup(device=device))
 
 
 def test_a_batch_does_not_depend_on_where_its_round_began(tiny, device, monkeypatch):
-    *_, stepper = parts_for(tiny, Team(device=device))
+    *_, stepper = parts_for(tiny, ProcessGroup(device=device))
     unbroken = [np.concatenate(step.batch.drawn()) for step in stepper.planned(range(12), 0)]
     monkeypatch.setattr(device_batches, "VALUES_AT_ONCE", 1000)
     resumed = [np.concatenate(step.batch.drawn()) for step in stepper.planned(range(5, 12), 5 * 48)]
@@ -82,7 +82,7 @@ def test_steps_never_read_a_value_back_from_the_device(tiny, layout, augmentatio
 def test_top_k_reads_nothing_back_and_holds_only_a_tile_of_scores():
     users, bundles = torch.empty(3000, 128, device="meta"), torch.empty(10**6, 128, device="meta")
     with Recorder() as recorder:
-        found, _ = device_topk.top_rows(users, bundles, 20, Lists.of([[user] for user in range(3000)]))
+        found, _ = device_topk.top_rows(users, bundles, 20, CSR.of([[user] for user in range(3000)]))
     assert found.shape == (3000, 20)
     assert max(np.prod(shape) for _, *tensors in recorder.calls for _, shape in tensors) <= device_topk.SCORES_AT_ONCE
 
@@ -149,10 +149,10 @@ def in_process(rank, size, dataset, folder, device_type):
     dist.init_process_group(
         "nccl" if device_type == "cuda" else "gloo", f"file://{folder}/meeting", world_size=size, rank=rank
     )
-    team = Team.joined(torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu"))
-    assert collectives_work(team)
+    group = ProcessGroup.joined(torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu"))
+    assert collectives_work(group)
     for layout in LAYOUTS:
-        assert gradient_error(Dataset.open(dataset), Config.of(EXACT | layout | {"augmentation": "edge"}), team) < 1e-4
+        assert gradient_error(Dataset.open(dataset), Config.of(EXACT | layout | {"augmentation": "edge"}), group) < 1e-4
     dist.destroy_process_group()
 
 
@@ -167,8 +167,8 @@ def test_workers_on_devices_equal_one_worker(tiny, device, tmp_path):
 def test_a_cuda_graph_trains_as_plain_steps_do_and_neither_synchronises(tiny, augmentation):
     found = []
     for cuda_graphs in (False, True):
-        team = Team(device=torch.device("cuda"))
-        _, _, tables, stepper = parts_for(tiny, team, augmentation=augmentation, cuda_graphs=cuda_graphs)
+        group = ProcessGroup(device=torch.device("cuda"))
+        _, _, tables, stepper = parts_for(tiny, group, augmentation=augmentation, cuda_graphs=cuda_graphs)
         stepper.run(range(1), 0, 0.01)
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -79,12 +79,12 @@ def test_with_random_purchases_the_ranker_scores_at_chance(tmp_path):
 def test_echo_that_is_logged_just_before_its_purchase_is_withheld_too(tmp_path):
     tables = random_tables(6, users=60, bundles=50, items=150, dated=True)
     echoes = [
-        (user, bundle, item, moment)
-        for user, bundle, moment in tables["user_bundle"][1:]
+        (user, bundle, item, timestamp)
+        for user, bundle, timestamp in tables["user_bundle"][1:]
         for b, item in tables["bundle_item"]
         if b == bundle
     ]
-    tables["user_item"][1:] = [[user, item, moment - 60] for user, _, item, moment in echoes]
+    tables["user_item"][1:] = [[user, item, timestamp - 60] for user, _, item, timestamp in echoes]
     dataset = prepared(tmp_path, tables, split="last")
     training = edges(dataset, "user_bundle", TRAINING)
     assert set(edges(dataset, "user_item", TRAINING)) == {

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import hclbr_dist as api
-from data_prep import generations, lock
+from data_prep import generations
 from data_prep.dataset import Dataset
 from data_prep.generations import held_dataset
-from data_prep.storage import Location
+from hclbr_common import lock
+from hclbr_common.storage import Location
 from hclbr_dist import Config, InputError, Recommender
 from hclbr_dist.cluster import launch
 from hclbr_dist.training.job import InProcess

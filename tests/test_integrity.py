@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import hclbr_dist as api
-from data_prep.checksums import read_checked, write_checked
-from data_prep.errors import Damaged
-from data_prep.storage import Location
+from hclbr_common.checksums import read_checked, write_checked
+from hclbr_common.errors import Damaged
+from hclbr_common.storage import Location
 from hclbr_dist import InputError, Recommender
-from hclbr_dist.sharding.team import Team
+from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.store import array_files
 from hclbr_dist.store.arrays import Arrays, ArrayWriter
 from tests.helpers import QUICK, flip_bit, random_tables, write_source
@@ -62,7 +62,7 @@ def test_an_array_that_matches_its_checksum_is_still_kept_in_bounds(name, change
 def test_rows_are_verified_by_the_block(tmp_path, monkeypatch):
     monkeypatch.setattr(array_files, "BLOCK_BYTES", 64)
     matrix, folder = np.arange(600, dtype=np.float32).reshape(100, 6), Location.of(tmp_path)
-    writer = ArrayWriter(folder, Team())
+    writer = ArrayWriter(folder, ProcessGroup())
     writer.add("rows", matrix)
     writer.finish()
     flip_bit(tmp_path / "rows.0-0.npy", -8 * 40 * 24)

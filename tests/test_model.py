@@ -7,17 +7,17 @@ import torch
 
 from data_prep.dataset import TRAINING
 from hclbr_dist.config import Config
+from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.augmentation import EdgeDropout
 from hclbr_dist.graph.neighbours import AllNeighbours, Request, SampledNeighbours
 from hclbr_dist.graph.shards import Shard
-from hclbr_dist.sharding.team import Team
 from tests.steps import assert_matches_the_equations, assert_passes_are_fair, one_step
 
 
 @pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize("layers", [0, 1, 2, 3])
 def test_scores_losses_and_gradients_match_the_equations(tiny, layers, normalize):
-    assert_matches_the_equations(tiny, Team(), layers=layers, normalize_layers=normalize)
+    assert_matches_the_equations(tiny, ProcessGroup(), layers=layers, normalize_layers=normalize)
 
 
 @pytest.mark.parametrize("tables", ["replicated", "sharded"])
@@ -53,15 +53,15 @@ def test_presets_use_their_own_terms(tiny, model, names):
 
 
 def test_a_pass_draws_each_pair_once_with_a_negative_that_the_user_lacks(tiny):
-    assert_passes_are_fair(tiny, Team())
+    assert_passes_are_fair(tiny, ProcessGroup())
 
 
 def test_a_sampled_sum_estimates_the_full_one(tiny):
-    shard = Shard(tiny, TRAINING, Team())
+    shard = Shard(tiny, TRAINING, ProcessGroup())
     nodes = np.arange(shard.ownership.node_count, dtype=np.int32)
     request, sampler = (
         Request("bundle_view", nodes, np.zeros(len(nodes), np.int8)),
-        SampledNeighbours(shard, [2], Team()),
+        SampledNeighbours(shard, [2], ProcessGroup()),
     )
     weights = np.zeros((len(nodes), len(nodes)))
     for seed in range(500):
@@ -88,7 +88,7 @@ print(planning_thread().submit(dgl.utils.get_num_threads).result())
 
 
 def test_edge_dropout_drops_both_directions_at_its_rate(shop):
-    shard = Shard(shop, TRAINING, Team())
+    shard = Shard(shop, TRAINING, ProcessGroup())
     nodes = np.arange(shard.ownership.node_count, dtype=np.int32)
     kept = []
     for key in (1, 2):

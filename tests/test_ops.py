@@ -6,15 +6,15 @@ from hypothesis import strategies as st
 
 from hclbr_dist.ops import device_topk, topk, updates
 from hclbr_dist.ops.aggregate import Block, Mask
+from hclbr_dist.ops.csr import CSR, distinct
 from hclbr_dist.ops.device_blocks import Bags
-from hclbr_dist.ops.lists import Lists, distinct
 from hclbr_dist.ops.rows import Rows, upload
 
 seeds = st.integers(0, 2**31)
 
 
 def random_lists(rng, rows, columns, most):
-    return Lists.of(
+    return CSR.of(
         [np.sort(rng.choice(columns, rng.integers(min(most, columns) + 1), replace=False)) for _ in range(rows)]
     )
 
@@ -42,7 +42,7 @@ def test_aggregation_matches_a_dense_product(seed, width, threads):
 
 def test_gradients_do_not_depend_on_the_number_of_threads():
     rng, before, found = np.random.default_rng(0), torch.get_num_threads(), []
-    block = Block(Lists.from_lengths(np.full(20_000, 3), rng.integers(500, size=60_000, dtype=np.int32)))
+    block = Block(CSR.from_lengths(np.full(20_000, 3), rng.integers(500, size=60_000, dtype=np.int32)))
     source, slopes = torch.randn(500, 64, requires_grad=True), torch.randn(20_000, 64)
     for threads in (1, 2, before):
         torch.set_num_threads(threads)
@@ -102,7 +102,7 @@ def assert_row_updates_follow_their_formula(update, device):
             expected[row] -= (
                 0.01 * slope / np.average(squares[row], weights=0.99 ** np.arange(len(squares[row]))) ** 0.5
             )
-        update(table, state, np.int32(rows), Lists.of(entries), gradients, 0.01, 0.1)
+        update(table, state, np.int32(rows), CSR.of(entries), gradients, 0.01, 0.1)
     torch.testing.assert_close(table.double().cpu(), expected, rtol=1e-5, atol=1e-6)
 
 

@@ -10,11 +10,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import hclbr_dist as api
-from data_prep.lock import locked
-from data_prep.storage import Location
+from hclbr_common.lock import locked
+from hclbr_common.storage import Location
 from hclbr_dist import InputError
 from hclbr_dist.cli import main
-from hclbr_dist.ranking import bulk
+from hclbr_dist.serving import bulk
 from tests.helpers import flip_bit, grid_shop, prepared
 
 
@@ -85,7 +85,7 @@ def test_all_parts_have_one_offer(moves, tmp_path, monkeypatch):
     monkeypatch.setattr(bulk, "datetime", Clock)
     monkeypatch.setattr(bulk, "ROWS_PER_PART", 400)
     # Any later look at the clock would find the bundles gone.
-    monkeypatch.setattr("hclbr_dist.ranking.filters.time.time", lambda: 2e9)
+    monkeypatch.setattr("hclbr_dist.serving.filters.time.time", lambda: 2e9)
     api.recommend(tmp_path / "run", out := tmp_path / "out")
     if moves == "between attempts":
         (out / "_SUCCESS").unlink()

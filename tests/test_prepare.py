@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import hclbr_dist as api
 from data_prep import download, numbering
 from data_prep.dataset import RELATIONS, Dataset, Split, reverse
-from data_prep.storage import Location
+from hclbr_common.storage import Location
 from hclbr_dist import InputError, PrepareOptions, SynthOptions
 from tests.helpers import all_edges, edges, ids, prepared, random_tables, write_source
 
@@ -42,17 +42,22 @@ def test_row_order_files_and_partitions_change_nothing(tmp_path_factory, seed, f
 
 def test_a_time_split_cuts_both_graphs_at_first_purchase(tmp_path):
     tables = random_tables(2, users=300, dated=True)
-    first = {name: {(a, b): moment for a, b, moment in tables[name][1:]} for name in ("user_bundle", "user_item")}
+    first = {name: {(a, b): timestamp for a, b, timestamp in tables[name][1:]} for name in ("user_bundle", "user_item")}
     tables["user_bundle"] += [[user, bundle, 1_800_000_000] for user, bundle, _ in tables["user_bundle"][1:99]]
     dataset = prepared(tmp_path, tables)
     assert dataset.manifest["split"]["method"] == "time"
     pairs = edges(dataset, "user_bundle")
-    moments = {
+    timestamps = {
         split: [first["user_bundle"][pair] for pair in pairs if pairs[pair] == split]
         for split in (TRAIN, VALIDATION, TEST)
     }
-    assert max(moments[TRAIN]) < (cut := min(moments[VALIDATION])) <= max(moments[VALIDATION]) < min(moments[TEST])
-    assert len(moments[TEST]) / len(pairs) == pytest.approx(0.2, abs=0.03)
+    assert (
+        max(timestamps[TRAIN])
+        < (cut := min(timestamps[VALIDATION]))
+        <= max(timestamps[VALIDATION])
+        < min(timestamps[TEST])
+    )
+    assert len(timestamps[TEST]) / len(pairs) == pytest.approx(0.2, abs=0.03)
     assert edges(dataset, "user_item") == {
         pair: WITHHELD if t >= cut else TRAIN for pair, t in first["user_item"].items()
     }
@@ -69,7 +74,7 @@ def test_last_holds_out_each_users_latest(tmp_path):
     tables = random_tables(3, dated=True)
     pairs = edges(prepared(tmp_path, tables, split="last"), "user_bundle")
     for user in {user for user, _ in pairs}:
-        own = sorted((moment, pairs[u, b]) for u, b, moment in tables["user_bundle"][1:] if u == user)
+        own = sorted((timestamp, pairs[u, b]) for u, b, timestamp in tables["user_bundle"][1:] if u == user)
         assert [split for _, split in own] == [TRAIN] * max(1, len(own) - 2) + [VALIDATION, TEST][
             max(0, 3 - len(own)) :
         ]

@@ -15,17 +15,18 @@ from scipy.special import logsumexp
 import hclbr_dist as api
 from data_prep.dataset import Split
 from data_prep.parquet import StoredParquet
-from data_prep.storage import Location
+from hclbr_common.storage import Location
 from hclbr_dist import Config, Recommender
+from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.evaluation import metrics
+from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.knapsack import within_budget
-from hclbr_dist.ops.lists import Lists
-from hclbr_dist.ranking import metrics, simple, walks
+from hclbr_dist.ranking import simple, walks
 from hclbr_dist.ranking.attributes import Grouping
 from hclbr_dist.ranking.cecf import Cecf, purchases_by_group
 from hclbr_dist.ranking.features import Candidates
 from hclbr_dist.ranking.reranker import Examples, newton
-from hclbr_dist.ranking.state import Shelf
-from hclbr_dist.sharding.team import Team
+from hclbr_dist.ranking.state import CandidatePool
 from hclbr_dist.store.run import Run
 from tests.helpers import edges, ids
 
@@ -38,7 +39,7 @@ def by_the_definition(ranked, held, k):
 
 @given(st.permutations(range(60)), st.sets(st.integers(0, 59), min_size=1))
 def test_metrics_follow_their_definitions(ranked, held):
-    values = metrics.means(metrics.per_user(np.array([ranked], np.int32), Lists.of([sorted(held)])))
+    values = metrics.means(metrics.per_user(np.array([ranked], np.int32), CSR.of([sorted(held)])))
     for k in metrics.CUTOFFS:
         assert (values[f"recall@{k}"], values[f"ndcg@{k}"]) == pytest.approx(by_the_definition(ranked, held, k))
 
@@ -76,13 +77,13 @@ def test_baselines_match_brute_force(shop, shop_run):
 
 def worked_example(**settings):
     """Users 0-2 are one clique, 3 another and 4 a third. Products 0 and 1 are one group, 2 and 3 another."""
-    baskets = Lists.of([[0], [0, 1], [0, 1, 2], [2, 3], [0, 3]])
+    baskets = CSR.of([[0], [0, 1], [0, 1, 2], [2, 3], [0, 3]])
     cliques, groups = np.array([0, 0, 0, 1, 2]), np.array([0, 0, 1, 1])
     purchases = purchases_by_group(baskets, cliques, groups, (3, 2))
     model = Cecf(baskets, cliques, groups, np.array([4.0, 2, 2, 2]), purchases, Config.of(settings))
 
     def probabilities(number, basket, clique):
-        inside = model.inside(np.array([number]), Lists.of([basket]), np.array([clique]))
+        inside = model.inside(np.array([number]), CSR.of([basket]), np.array([clique]))
         return model.probability(inside, np.array([clique]), np.zeros(4, int), np.arange(4))
 
     return probabilities
@@ -115,7 +116,7 @@ def test_cecf_top_k_is_that_of_all_its_probabilities(shop_run, kind):
     ).reshape(20, -1)
     assert every.sum(1) == pytest.approx(1, abs=1e-4)
     every[audience.hidden.pairs()] = -1
-    np.testing.assert_allclose(simple.cecf(Shelf(state, kind=kind), audience, 30)[1], -np.sort(-every)[:, :30])
+    np.testing.assert_allclose(simple.cecf(CandidatePool(state, kind=kind), audience, 30)[1], -np.sort(-every)[:, :30])
 
 
 def test_groups_come_from_binned_columns_with_few_values(tmp_path):
@@ -178,13 +179,13 @@ def test_the_reranker_reaches_the_optimum_of_its_loss():
     rng = np.random.default_rng(0)
     features, gates = rng.standard_normal((600, 3)).astype(np.float32), rng.random((600, 3)).astype(np.float32)
     held = (features[:, 0] + rng.standard_normal(600)).reshape(60, 10).argmax(1)
-    examples = Examples.of(Candidates(Lists.of([range(10)] * 60), features, [], gates, []), Lists.of(held[:, None]))
+    examples = Examples.of(Candidates(CSR.of([range(10)] * 60), features, [], gates, []), CSR.of(held[:, None]))
 
     def loss(weights):
         logits = np.einsum("ng,gf,nf->n", gates, weights.reshape(3, 3), features).reshape(60, 10)
         return (logsumexp(logits, 1) - logits[np.arange(60), held]).sum() + weights @ weights / 2
 
-    assert newton(examples.derivatives, np.zeros(9), np.ones(9), Team()) == pytest.approx(
+    assert newton(examples.derivatives, np.zeros(9), np.ones(9), ProcessGroup()) == pytest.approx(
         minimize(loss, np.zeros(9)).x, abs=2e-3
     )
 

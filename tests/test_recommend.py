@@ -9,7 +9,7 @@ import pytest
 
 import hclbr_dist as api
 from hclbr_dist import InputError, Recommender, RecommendOptions
-from hclbr_dist.ranking import bulk
+from hclbr_dist.serving import bulk
 from tests.helpers import QUICK, edges, pairs, random_tables, write_source
 
 USERS = [f"u{number}" for number in range(60)]

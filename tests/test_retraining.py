@@ -8,7 +8,7 @@ import pytest
 import hclbr_dist as api
 from data_prep.dataset import KINDS, Split
 from hclbr_dist import InputError
-from hclbr_dist.sharding.team import Team
+from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.store.run import SCORER, Run
 from hclbr_dist.training.warm_start import start_from
 from tests.helpers import QUICK, edges, given_split, grid_shop, ids, prepared, served_tables, without_ids
@@ -88,7 +88,7 @@ def test_a_gate_says_when_the_live_model_has_had_more_data(shop, tmp_path):
 
 def test_known_ids_keep_their_rows_and_new_ones_start_near_their_trained_ones(shop, shop_run, tmp_path):
     fewer = without_ids(shop_run, tmp_path / "fewer", every=10)
-    config, shard, tables, _ = parts_for(shop, Team())
+    config, shard, tables, _ = parts_for(shop, ProcessGroup())
     start_from(fewer, shop, shard, tables, config)
     started, trained = tables.values.numpy(), served_tables(shop_run)
     is_new = np.concatenate([np.arange(len(ids(shop, kind))) % 10 == 0 for kind in KINDS])

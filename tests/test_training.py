@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import hclbr_dist as api
-from data_prep import lock
 from data_prep.dataset import RELATIONS, Split
-from data_prep.errors import Diverged
-from data_prep.storage import Location
+from hclbr_common import lock
+from hclbr_common.errors import Diverged
+from hclbr_common.storage import Location
 from hclbr_dist import Config, InputError, Recommender
-from hclbr_dist.ranking.state import Shelf
+from hclbr_dist.ranking.state import CandidatePool
 from hclbr_dist.store.run import Run
 from hclbr_dist.training import loop
 from hclbr_dist.training.sizing import check_fits
@@ -46,7 +46,7 @@ def test_test_pairs_change_no_evaluation_state_score(shop, tmp_path):
         users = np.unique(
             np.concatenate([c["source"] for c in dataset.edge_chunks("user_bundle", range(600), [Split.VALIDATION])])
         )
-        ranking = recommender.scorer.rank(Shelf(recommender.state), recommender.state.known_users(users), 40)
+        ranking = recommender.scorer.rank(CandidatePool(recommender.state), recommender.state.known_users(users), 40)
         found.append((metrics, ranking))
     assert found[0][0]["test"] != found[1][0]["test"]
     assert found[0][0]["validation"] == found[1][0]["validation"]

@@ -12,15 +12,15 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from data_prep.dataset import KINDS, TRAINING, Dataset
-from data_prep.errors import InputError
-from data_prep.storage import Location
+from hclbr_common.errors import InputError
+from hclbr_common.storage import Location
 from hclbr_dist.cluster.launch import require_shared
 from hclbr_dist.cluster.preflight import TOLERANCE, gradient_error
 from hclbr_dist.config import Config
+from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.distributed.tables import ShardedTables
 from hclbr_dist.graph import inference
 from hclbr_dist.graph.shards import Shard
-from hclbr_dist.sharding.tables import ShardedTables
-from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.checkpoints import Checkpoints, LoopState
 from hclbr_dist.store.run import Run
 from hclbr_dist.training import stepper
@@ -39,59 +39,59 @@ def config_for(dataset, **settings):
     return settle(Config.of(SHARDED | settings), dataset, 1)
 
 
-def whole(tables, team):
+def whole(tables, group):
     """Every row's values and optimiser state."""
     matrix = torch.cat([tables.values, *tables.state.values()], 1).numpy()
-    return np.concatenate([np.concatenate(team.gather(matrix[tables.ownership.rows(kind)])) for kind in KINDS])
+    return np.concatenate([np.concatenate(group.all_gather(matrix[tables.ownership.rows(kind)])) for kind in KINDS])
 
 
-def measure(team, dataset, folder):
+def measure(group, dataset, folder):
     found = {}
     for plan, tables in LAYOUTS:
         for layers, augmentation in ((1, "edge"), (2, "message")):
             config = config_for(
                 dataset, plan=plan, tables=tables, layers=layers, augmentation=augmentation, fanouts=[10**6]
             )
-            found[f"{plan} {tables} {layers}"] = gradient_error(dataset, config, team)
+            found[f"{plan} {tables} {layers}"] = gradient_error(dataset, config, group)
 
     inference.SLAB_BYTES = 70 * 256
-    config, shard = config_for(dataset, layers=2), Shard(dataset, TRAINING, team)
-    tables = make_tables(dataset.counts, config, team)
+    config, shard = config_for(dataset, layers=2), Shard(dataset, TRAINING, group)
+    tables = make_tables(dataset.counts, config, group)
     tables.initialise(0)
     exact = inference.Inference(shard, tables, config)
-    users = np.concatenate(team.gather(exact.users(np.array(shard.ownership.numbers("user"))).numpy()))
+    users = np.concatenate(group.all_gather(exact.users(np.array(shard.ownership.numbers("user"))).numpy()))
     arrays = {"scores": users @ exact.bundles().numpy().T}
 
-    checkpoints = Checkpoints(Location.of(folder / "checkpoints"), team)
+    checkpoints = Checkpoints(Location.of(folder / "checkpoints"), group)
     if not checkpoints.restore(tables):
-        Stepper(shard, tables, config, team).run(range(5), 0, 0.01)
+        Stepper(shard, tables, config, group).run(range(5), 0, 0.01)
         checkpoints.save(tables, LoopState(step=5))
-    arrays["checkpoint"] = whole(tables, team)
+    arrays["checkpoint"] = whole(tables, group)
 
     for plan, kind in LAYOUTS:
         config = config_for(dataset, plan=plan, tables=kind)
-        tables = make_tables(dataset.counts, config, team)
+        tables = make_tables(dataset.counts, config, group)
         tables.initialise(0)
         start_from(
-            Run.open(folder / "yesterday"), dataset, Shard.for_plan(plan, dataset, TRAINING, team), tables, config
+            Run.open(folder / "yesterday"), dataset, Shard.for_plan(plan, dataset, TRAINING, group), tables, config
         )
-        arrays[f"warm {plan} {kind}"] = whole(tables, tables.ownership.team)[:, :64]
+        arrays[f"warm {plan} {kind}"] = whole(tables, tables.ownership.group)[:, :64]
 
-    # The first team trains. The others find the run at its last step, and only evaluate it again.
-    config, place = replace(config_for(dataset), workers=team.size), Location.of(folder / "run")
-    run = team.agree(
-        Run.start(place, dataset, config, config, Run.earlier(place, dataset, config)) if team.leads else None
+    # The first group trains. The others find the run at its last step, and only evaluate it again.
+    config, place = replace(config_for(dataset), workers=group.size), Location.of(folder / "run")
+    run = group.broadcast_object(
+        Run.start(place, dataset, config, config, Run.earlier(place, dataset, config)) if group.is_leader else None
     )
-    found["metrics"] = run_worker(dataset, run, team)
-    if team.leads:
-        np.savez(folder / f"{team.size}.npz", **arrays)
-        (folder / f"{team.size}.json").write_text(json.dumps(found))
+    found["metrics"] = run_worker(dataset, run, group)
+    if group.is_leader:
+        np.savez(folder / f"{group.size}.npz", **arrays)
+        (folder / f"{group.size}.json").write_text(json.dumps(found))
 
 
 def in_process(rank, size, dataset, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/meeting-{size}", world_size=size, rank=rank)
-    measure(Team.joined(torch.device("cpu")), Dataset.open(dataset), folder)
+    measure(ProcessGroup.joined(torch.device("cpu")), Dataset.open(dataset), folder)
     dist.destroy_process_group()
 
 
@@ -142,12 +142,12 @@ def test_a_warm_start_is_the_same_at_any_worker_count(results, workers, plan, ta
 
 def stuck_in_a_step(rank, dataset, folder):
     dist.init_process_group("gloo", f"file://{folder}/meeting", world_size=2, rank=rank)
-    team, dataset = Team.joined(torch.device("cpu")), Dataset.open(dataset)
-    *_, steps = parts_for(dataset, team)
+    group, dataset = ProcessGroup.joined(torch.device("cpu")), Dataset.open(dataset)
+    *_, steps = parts_for(dataset, group)
     steps.run(range(1), 0, 0.01)
     steps.run(range(1, 3), 0, 0.01)
     stepper.STUCK_SECONDS = 1
-    if team.leads:
+    if group.is_leader:
         steps.run(range(3, 5), 0, 0.01)
     time.sleep(60)
 
@@ -160,11 +160,11 @@ def test_a_worker_whose_peer_is_stuck_ends_so_that_ray_restarts_them(tiny, tmp_p
 
 def test_the_preflight_fails_gradients_that_are_not_numbers(tiny, monkeypatch):
     monkeypatch.setattr(ShardedTables, "dense_gradient", lambda self, _: torch.full_like(self.values, torch.nan))
-    assert not gradient_error(tiny, config_for(tiny), Team()) < TOLERANCE
+    assert not gradient_error(tiny, config_for(tiny), ProcessGroup()) < TOLERANCE
 
 
 def test_a_path_that_one_node_cannot_see_is_refused(tmp_path):
-    other_node_lacks_it = SimpleNamespace(gather=lambda seen: [seen, False])
-    require_shared([Location.of(tmp_path)], Team())
+    other_node_lacks_it = SimpleNamespace(all_gather=lambda seen: [seen, False])
+    require_shared([Location.of(tmp_path)], ProcessGroup())
     with pytest.raises(InputError, match="shared storage"):
         require_shared([Location.of(tmp_path)], other_node_lacks_it)

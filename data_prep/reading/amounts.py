@@ -5,8 +5,8 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_prep.errors import InputError
 from data_prep.reading.arrays import NO_TEXT, is_number, without_placeholders
+from hclbr_common.errors import InputError
 
 _STYLES = {
     ".": re.compile(r"-?(\d*|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?([eE][-+]?\d+)?"),

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_prep.errors import InputError
+from hclbr_common.errors import InputError
 
 # What pandas, R, SQL clients, JavaScript and spreadsheets write for a missing value. "Nan" and "Na" are names.
 _BRACKETED_NULLS = (

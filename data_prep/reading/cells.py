@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_prep.errors import InputError
 from data_prep.options import MAX_ID_BYTES
 from data_prep.reading.arrays import holds
 from data_prep.reading.origin import Origin
+from hclbr_common.errors import InputError
 
 CELLS_SAMPLED = 5000
 BRACKETS = "[]"

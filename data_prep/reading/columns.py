@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from data_prep.errors import InputError, suggestion
+from hclbr_common.errors import InputError, suggestion
 
 _EVENTS = ("order", "purchase", "invoice", "transaction", "sale", "event", "interaction")
 ALIASES = {

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_prep.dataset import KINDS
-from data_prep.errors import InputError
 from data_prep.reading.arrays import plain, without_placeholders
 from data_prep.reading.columns import squeeze
 from data_prep.reading.parts import Part
 from data_prep.reading.timestamps import MICROSECONDS, MONTH_FIRST, DateEvidence
+from hclbr_common.errors import InputError
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

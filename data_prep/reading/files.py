@@ -15,14 +15,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from data_prep.errors import InputError
 from data_prep.options import MAX_LINE_BYTES, PrepareOptions
 from data_prep.reading.arrays import holds
 from data_prep.reading.columns import Columns
 from data_prep.reading.layout import Layout, find_layout
 from data_prep.reading.parts import BATCH_ROWS, Part, Wanted
 from data_prep.sql import database
-from data_prep.storage import Location
+from hclbr_common.errors import InputError
+from hclbr_common.storage import Location
 
 COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4", "xz": "", "zip": ""}
 FORMATS = {

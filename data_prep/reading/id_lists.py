@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_prep.errors import InputError
 from data_prep.options import PrepareOptions
 from data_prep.reading.arrays import as_column, as_table, is_frame, is_list, is_number, plain
 from data_prep.reading.attributes import is_row_number
@@ -19,7 +18,8 @@ from data_prep.reading.files import SourceFile
 from data_prep.reading.ids import as_ids
 from data_prep.reading.origin import Origin
 from data_prep.reading.parts import Part, SourceFrame
-from data_prep.storage import Location, PathLike
+from hclbr_common.errors import InputError
+from hclbr_common.storage import Location, PathLike
 
 
 def read_id_file(where: PathLike, kind: str) -> pa.Table:

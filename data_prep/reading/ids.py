@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_prep.errors import InputError
 from data_prep.options import MAX_ID_BYTES
 from data_prep.reading.arrays import NO_TEXT, NULL_WORDS, holds
 from data_prep.reading.origin import Origin
+from hclbr_common.errors import InputError
 
 # No option or attribute table makes these an ID.
 ALWAYS_MISSING = frozenset({"", "\\N"})

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from itertools import islice
 
-from data_prep.errors import InputError
 from data_prep.options import MAX_LINE_BYTES
 from data_prep.reading.columns import Columns
+from hclbr_common.errors import InputError
 
 SEPARATORS = ",\t;| "
 ROWS_SEARCHED = 200

@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_prep.errors import InputError
+from hclbr_common.errors import InputError
 
 
 class Origin:

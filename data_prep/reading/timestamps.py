@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_prep.errors import InputError
 from data_prep.reading.arrays import NO_TEXT, is_number, without_placeholders
 from data_prep.reading.origin import Origin
 from data_prep.sql import lazy_database
+from hclbr_common.errors import InputError
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

@@ -4,7 +4,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from data_prep.errors import Diverged, InputError
+from hclbr_common.errors import Diverged, InputError
 from hclbr_dist.cli import commands
 from hclbr_dist.cli.arguments import parse
 from hclbr_dist.cluster.isolation import claim_process

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, Literal, get_args, get_origin
 
-from data_prep.errors import InputError
 from data_prep.options import PrepareOptions, SynthOptions
+from hclbr_common.errors import InputError
 from hclbr_dist.config import Config, RecommendOptions
 
 

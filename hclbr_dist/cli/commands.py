@@ -12,9 +12,10 @@ from typing import Any
 
 import hclbr_dist as api
 from data_prep.options import PrepareOptions, SynthOptions
+from hclbr_common.text import table
 from hclbr_dist.cli.arguments import given_options
 from hclbr_dist.config import Config, RecommendOptions, read_settings, read_yaml
-from hclbr_dist.tracking.text import describe_metrics, table
+from hclbr_dist.tracking.text import describe_metrics
 
 
 def _settings(arguments: Namespace) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def _tasks(arguments: Namespace, source: str, target: str, name: str, gpus: int 
     if not arguments.as_job:
         yield {}
         return
-    from data_prep.storage import Location
+    from hclbr_common.storage import Location
     from hclbr_dist.cluster.connection import connected, lasting
     from hclbr_dist.cluster.tasks import marked, on_ray
 
@@ -66,7 +67,7 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def recommend(arguments: Namespace) -> None:
-    from data_prep.storage import Location
+    from hclbr_common.storage import Location
 
     given = given_options(arguments, RecommendOptions)
     given |= {name: list(map(Location.of, given[name])) for name in given.keys() & {"allow", "exclude"}}
@@ -111,7 +112,7 @@ def check(arguments: Namespace) -> int:
 
 
 def demo(arguments: Namespace) -> None:
-    from data_prep.storage import Location
+    from hclbr_common.storage import Location
     from hclbr_dist.cluster.connection import lasting
 
     storage = os.environ.get("HCLBR_STORAGE", tempfile.gettempdir())

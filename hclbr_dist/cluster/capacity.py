@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from data_prep.errors import InputError
+from hclbr_common.errors import InputError
 from hclbr_dist.config import Config
 from hclbr_dist.training.job import Placement
 

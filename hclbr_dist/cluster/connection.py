@@ -11,9 +11,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
-from data_prep.errors import InputError
-from data_prep.storage import Location, PathLike
-from data_prep.tasks import core_count, environment_defaults
+from hclbr_common.errors import InputError
+from hclbr_common.storage import Location, PathLike
+from hclbr_common.tasks import core_count, environment_defaults
 
 RAY_SETTINGS = {
     # Ray Train would wait ten minutes for a frozen worker, and two seconds between looks at finished ones.

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from data_prep.errors import Diverged, InputError
+from hclbr_common.errors import Diverged, InputError
 
 T = TypeVar("T")
 _process_is_ours = threading.Event()

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from data_prep.dataset import MANIFEST, Dataset
-from data_prep.errors import InputError
 from data_prep.generations import held_dataset
-from data_prep.storage import Location, PathLike
+from hclbr_common.errors import InputError
+from hclbr_common.storage import Location, PathLike
 from hclbr_dist.cluster.capacity import node_types, place_on
 from hclbr_dist.cluster.connection import connected, lasting, on_a_cluster
 from hclbr_dist.cluster.isolation import apart_from_caller
@@ -21,24 +21,24 @@ from hclbr_dist.training.sizing import check_fits, edge_counts
 T = TypeVar("T")
 
 
-def require_shared(files: list[Location], team: Any) -> None:
+def require_shared(files: list[Location], group: Any) -> None:
     """Raise on every worker if one of them cannot see a file."""
     for file in files:
-        if not all(team.gather(file.exists())):
+        if not all(group.all_gather(file.exists())):
             raise InputError(f"Not every node can see {file.parent}. Put it on shared storage, or on S3.")
 
 
-def _train(dataset: Dataset, run: Run, team: Any) -> dict[str, Any]:
+def _train(dataset: Dataset, run: Run, group: Any) -> dict[str, Any]:
     import torch
 
     from hclbr_dist.training.pipeline import run_worker
 
-    require_shared([dataset.location / MANIFEST, run.location / RECORD], team)
-    if team.device.type == "cuda":
+    require_shared([dataset.location / MANIFEST, run.location / RECORD], group)
+    if group.device.type == "cuda":
         # Ray does not say how large a GPU is, so this is the first chance to know.
-        smallest = min(team.gather(torch.cuda.get_device_properties(team.device).total_memory))
-        check_fits(dataset.counts, edge_counts(dataset), run.config, team.size, math.inf, smallest)
-    return run_worker(dataset, run, team)
+        smallest = min(group.all_gather(torch.cuda.get_device_properties(group.device).total_memory))
+        check_fits(dataset.counts, edge_counts(dataset), run.config, group.size, math.inf, smallest)
+    return run_worker(dataset, run, group)
 
 
 class RayLauncher(ExitStack):

@@ -15,9 +15,9 @@ from ray.train.backend import Backend
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
-from data_prep.errors import Diverged, InputError
+from hclbr_common.errors import Diverged, InputError
 from hclbr_dist.config import Config
-from hclbr_dist.sharding.team import COLLECTIVE_SECONDS, Team
+from hclbr_dist.distributed.process_group import COLLECTIVE_SECONDS, ProcessGroup
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class _Mistakes:
         return False
 
 
-def run_on_workers(work: Callable[[Team], T], config: Config, private: bool) -> T:
+def run_on_workers(work: Callable[[ProcessGroup], T], config: Config, private: bool) -> T:
     """Call `work` on each of the settled config's workers, and return the leader's result."""
     gpu, threads = config.device == "cuda", config.threads or 1
     backend, mistakes = "nccl" if gpu else "gloo", _Mistakes()
@@ -80,7 +80,7 @@ def run_on_workers(work: Callable[[Team], T], config: Config, private: bool) -> 
                 backend, f"file://{scratch}/{meeting}", timedelta(seconds=COLLECTIVE_SECONDS), *ranks
             )
         try:
-            return work(Team.joined(get_device()))
+            return work(ProcessGroup.joined(get_device()))
         except (InputError, Diverged) as error:
             # Returned, or Ray Train would retry what can only fail again. But if other workers are
             # still waiting for this one, only a failure frees them; the restarted group then returns it.

@@ -12,16 +12,16 @@ from typing import Any
 import yaml
 
 from data_prep.dataset import Dataset
-from data_prep.errors import Diverged, InputError, Pruned
 from data_prep.generations import held_dataset
-from data_prep.lock import LOCK, locked
 from data_prep.options import plain_value
-from data_prep.storage import Location, PathLike
+from hclbr_common.errors import Diverged, InputError, Pruned
+from hclbr_common.lock import LOCK, locked
+from hclbr_common.storage import Location, PathLike
 from hclbr_dist.cluster.capacity import node_types, place_on
 from hclbr_dist.cluster.connection import connected, lasting
 from hclbr_dist.cluster.isolation import apart_from_caller
 from hclbr_dist.config import Config
-from hclbr_dist.ranking.metrics import DECIDING
+from hclbr_dist.evaluation.metrics import DECIDING
 from hclbr_dist.store.run import Run
 from hclbr_dist.training.job import InProcess, run_job
 

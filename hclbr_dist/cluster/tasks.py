@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from data_prep.errors import InputError
-from data_prep.storage import Location
+from hclbr_common.errors import InputError
+from hclbr_common.storage import Location
 from hclbr_dist.cluster.capacity import node_types
 
 # Cores for a task that can use many.

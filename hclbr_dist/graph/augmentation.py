@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from hclbr_dist.config import Config
 from hclbr_dist.graph.shards import GRAPHS
-from hclbr_dist.ops.lists import key_of
+from hclbr_dist.ops.csr import key_of
 
 
 class EdgeDropout(NamedTuple):

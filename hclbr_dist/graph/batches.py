@@ -3,13 +3,13 @@
 import numpy as np
 
 from data_prep.dataset import share
-from data_prep.errors import InputError
+from hclbr_common.errors import InputError
 from hclbr_dist.config import Config
+from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.shards import Shard
-from hclbr_dist.model.losses import Batch, Members
+from hclbr_dist.models.losses import Batch, Members
 from hclbr_dist.ops.compiling import kernel
-from hclbr_dist.ops.lists import Lists, contains, distinct, first_at_least, key_of, mix
-from hclbr_dist.sharding.team import Team
+from hclbr_dist.ops.csr import CSR, contains, distinct, first_at_least, key_of, mix
 
 # A longer history is searched for the shared negatives, not scanned.
 LONGEST_SCAN = 512
@@ -18,23 +18,23 @@ LONGEST_SCAN = 512
 class Batches:
     """Goes through this worker's pairs in a new order on each pass. Nothing is kept between batches."""
 
-    def __init__(self, shard: Shard, config: Config, team: Team) -> None:
-        self._config, self._team, ownership = config, team, shard.ownership
-        self.users = share(ownership.counts["user"], team.rank, team.size)
+    def __init__(self, shard: Shard, config: Config, group: ProcessGroup) -> None:
+        self._config, self._group, ownership = config, group, shard.ownership
+        self.users = share(ownership.counts["user"], group.rank, group.size)
         self.history = shard.history(self.users)
         self.first_bundle, self.bundle_count = ownership.first_node["bundle"], ownership.counts["bundle"]
         self.node_count = ownership.node_count
         self.shared_count = (
             min(config.scl_negatives, self.bundle_count) if config.item_view and config.scl_weight else 0
         )
-        if not all(team.gather(bool(self.history.lengths.any()))):
-            raise InputError(f"There are too few users to give {team.size} workers a pair each. Use fewer workers.")
+        if not all(group.all_gather(bool(self.history.lengths.any()))):
+            raise InputError(f"There are too few users to give {group.size} workers a pair each. Use fewer workers.")
 
     def draw(self, step: int, pairs_seen: int) -> Batch:
-        config, team, first_bundle = self._config, self._team, self.first_bundle
-        rng = np.random.default_rng([config.seed, step, team.rank])
-        order_key = np.uint64(key_of(config.seed, team.rank))
-        rows, positive = _pairs(self.history, pairs_seen // team.size, config.batch_size, order_key)
+        config, group, first_bundle = self._config, self._group, self.first_bundle
+        rng = np.random.default_rng([config.seed, step, group.rank])
+        order_key = np.uint64(key_of(config.seed, group.rank))
+        rows, positive = _pairs(self.history, pairs_seen // group.size, config.batch_size, order_key)
         negative = _negatives(self.history, rows, positive, rng.random(len(rows)), first_bundle, self.bundle_count)
         shared = rng.choice(self.bundle_count, self.shared_count, replace=False) + first_bundle
         return self.assemble(rows + self.users.start, positive, negative, shared)
@@ -69,7 +69,7 @@ def _shuffled(position: int, count: int, key: np.uint64) -> int:
 
 
 @kernel
-def _pairs(history: Lists, done: int, size: int, key: np.uint64) -> tuple[np.ndarray, np.ndarray]:
+def _pairs(history: CSR, done: int, size: int, key: np.uint64) -> tuple[np.ndarray, np.ndarray]:
     first, count = history.starts[0], np.int64(history.ends[-1] - history.starts[0])
     rows, bundles = np.empty(size, np.int32), np.empty(size, np.int32)
     for at in range(size):
@@ -84,7 +84,7 @@ def _pairs(history: Lists, done: int, size: int, key: np.uint64) -> tuple[np.nda
 
 @kernel
 def _negatives(
-    history: Lists, rows: np.ndarray, positive: np.ndarray, draws: np.ndarray, first_bundle: int, bundles: int
+    history: CSR, rows: np.ndarray, positive: np.ndarray, draws: np.ndarray, first_bundle: int, bundles: int
 ) -> np.ndarray:
     """Uniform over the bundles that a user lacks: draw an index among them, and count past the known ones."""
     negative = np.empty_like(positive)
@@ -104,7 +104,7 @@ def _negatives(
 
 
 @kernel
-def _chosen(history: Lists, shared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _chosen(history: CSR, shared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     might_be_shared = np.zeros(1 << 15, np.bool_)
     for bundle in shared:
         might_be_shared[bundle & 0x7FFF] = True

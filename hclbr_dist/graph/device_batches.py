@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from hclbr_dist.config import Config
+from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.batches import Batches
-from hclbr_dist.model.losses import Batch, Members
+from hclbr_dist.models.losses import Batch, Members
+from hclbr_dist.ops.csr import key_of
 from hclbr_dist.ops.device_hashing import high_bits, scrambled
-from hclbr_dist.ops.lists import key_of
 from hclbr_dist.ops.rows import upload
-from hclbr_dist.sharding.team import Team
 
 VALUES_AT_ONCE = 1 << 24
 
@@ -27,9 +27,9 @@ def _first_of_each(values: Tensor) -> Tensor:
 class DeviceBatches:
     """Draws as `Batches` does, in an order of its own. A node is listed as often as it was drawn."""
 
-    def __init__(self, like: Batches, config: Config, team: Team) -> None:
-        self._like, self._config, self._team = like, config, team
-        history, device, size = like.history.packed(), team.device, config.batch_size
+    def __init__(self, like: Batches, config: Config, group: ProcessGroup) -> None:
+        self._like, self._config, self._group = like, config, group
+        history, device, size = like.history.packed(), group.device, config.batch_size
         rows, bundles = history.pairs()
         keys = (rows + like.users.start) * like.node_count + bundles
         self._pair_keys = upload(keys, device)
@@ -51,7 +51,7 @@ class DeviceBatches:
         at_once = max(1, VALUES_AT_ONCE // max(like.bundle_count, size * (like.shared_count + 1)))
         for first in range(0, len(steps), at_once):
             some = steps[first : first + at_once]
-            drawn = self._draw(some, pairs_seen // self._team.size + first * size)
+            drawn = self._draw(some, pairs_seen // self._group.size + first * size)
             for step, *parts in zip(some, *drawn, strict=True):
                 for buffer, part in zip(self._buffers, parts, strict=True):
                     buffer.copy_(part)
@@ -59,8 +59,8 @@ class DeviceBatches:
 
     def _random(self, purpose: int, rows: range, width: int) -> Tensor:
         """Non-negative integers that depend only on the seed, the worker, the purpose and their place."""
-        places = torch.arange(rows.start * width, rows.stop * width, device=self._team.device)
-        return high_bits(scrambled(places, key_of(self._config.seed, self._team.rank, purpose)), 63).view(-1, width)
+        places = torch.arange(rows.start * width, rows.stop * width, device=self._group.device)
+        return high_bits(scrambled(places, key_of(self._config.seed, self._group.rank, purpose)), 63).view(-1, width)
 
     def _draw(self, steps: range, done: int) -> tuple[Tensor, Tensor, Tensor]:
         like, size, count = self._like, self._config.batch_size, len(self._pair_keys)

@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from data_prep.tasks import environment_defaults
+from hclbr_common.tasks import environment_defaults
 
 
 @cache

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from data_prep.dataset import KINDS
 from hclbr_dist.config import Config
+from hclbr_dist.distributed.ownership import Ownership
+from hclbr_dist.distributed.tables import Tables
 from hclbr_dist.graph.shards import Graph, Shard
-from hclbr_dist.model.views import ViewBlocks, propagate
+from hclbr_dist.models.views import ViewBlocks, propagate
 from hclbr_dist.ops.aggregate import Block
 from hclbr_dist.ops.rows import Picked, Rows, zeros
-from hclbr_dist.sharding.ownership import Ownership
-from hclbr_dist.sharding.tables import Tables
 
 SLAB_BYTES = 64 << 20
 
@@ -29,21 +29,21 @@ class _SpreadBlock:
     sources: dict[str, int]
 
     def aggregate(self, source: Rows, normalize: bool = False, plus: Picked | None = None) -> Rows:
-        team, values = self.ownership.team, source.values
+        group, values = self.ownership.group, source.values
         out = zeros(len(self.rows), values.shape[1], values.device)
         so_far = Picked.whole(Rows.of(out))
         lists = self.graph.lists.take(self.rows)
-        slab_rows = SLAB_BYTES // values[:0].element_size() // values.shape[1] if team.size > 1 else len(values) + 1
-        incoming = values.new_empty(slab_rows if team.size > 1 else 0, values.shape[1])
+        slab_rows = SLAB_BYTES // values[:0].element_size() // values.shape[1] if group.size > 1 else len(values) + 1
+        incoming = values.new_empty(slab_rows if group.size > 1 else 0, values.shape[1])
         for kind, first_row in self.sources.items():
-            for owner in range(team.size):
+            for owner in range(group.size):
                 nodes = self.ownership.nodes(kind, owner)
                 for first in range(nodes.start, nodes.stop, slab_rows):
                     stop = min(first + slab_rows, nodes.stop)
-                    slab = (values[first_row + first - nodes.start :] if owner == team.rank else incoming)[
+                    slab = (values[first_row + first - nodes.start :] if owner == group.rank else incoming)[
                         : stop - first
                     ]
-                    team.broadcast(slab, owner)
+                    group.broadcast(slab, owner)
                     block = Block(lists.between(first, stop), column_scale=self.graph.column_scale(slice(first, stop)))
                     block.write(slab, out, first_column=first, plus=so_far)
         finish = Block.picking(np.arange(len(out), dtype=np.int32))
@@ -53,7 +53,7 @@ class _SpreadBlock:
 
 
 class Inference:
-    """Every worker of the shard's team must make the same calls, each for its own nodes."""
+    """Every worker of the shard's group must make the same calls, each for its own nodes."""
 
     def __init__(self, shard: Shard, tables: Tables, config: Config) -> None:
         self._shard, self._ownership, self._config = shard, shard.ownership, config
@@ -102,7 +102,7 @@ class Inference:
             pooling = _SpreadBlock(self._shard.graphs["pooling"], ownership, rows, {"item": 0})
             own[:, width:] = pooling.aggregate(Rows.of(self.items())).values
         own[:, :width] = self._final("bundle_view", rows, "user").values
-        for owner in range(ownership.team.size):
+        for owner in range(ownership.group.size):
             numbers = ownership.numbers("bundle", owner)
-            ownership.team.broadcast(vectors[numbers.start : numbers.stop], owner)
+            ownership.group.broadcast(vectors[numbers.start : numbers.stop], owner)
         return vectors

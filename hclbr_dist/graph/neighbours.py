@@ -6,12 +6,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
+from hclbr_dist.distributed.ownership import Route
+from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.augmentation import EdgeDropout
 from hclbr_dist.graph.dgl_import import import_dgl
 from hclbr_dist.graph.shards import Shard
-from hclbr_dist.ops.lists import Lists
-from hclbr_dist.sharding.ownership import Route
-from hclbr_dist.sharding.team import Team
+from hclbr_dist.ops.csr import CSR
 
 
 class Request(NamedTuple):
@@ -22,7 +22,7 @@ class Request(NamedTuple):
 
 
 # Each node's neighbours, and the factor by which their sum estimates the sum over all of them.
-Answer = tuple[Lists, np.ndarray | float]
+Answer = tuple[CSR, np.ndarray | float]
 
 
 class Neighbours(Protocol):
@@ -41,15 +41,15 @@ class AllNeighbours:
     def find(self, requests: Sequence[Request], dropout: EdgeDropout | None, seed: int) -> list[Answer]:
         if dropout and dropout != self._dropout:
             self._dropout = dropout
-            self._lists = {name: graph.lists.thinned(self._nodes, *dropout) for name, graph in self._graphs.items()}
+            self._lists = {name: graph.lists.drop_edges(self._nodes, *dropout) for name, graph in self._graphs.items()}
         return [(self._lists[request.graph].take(request.nodes), 1.0) for request in requests]
 
 
 class SampledNeighbours:
     """The `sampled` plan. One exchange answers all of a hop's requests."""
 
-    def __init__(self, shard: Shard, fanouts: Sequence[int], team: Team) -> None:
-        self._shard, self._fanouts, self._team = shard, np.array(fanouts, np.int32), team
+    def __init__(self, shard: Shard, fanouts: Sequence[int], group: ProcessGroup) -> None:
+        self._shard, self._fanouts, self._group = shard, np.array(fanouts, np.int32), group
         self._dgl = import_dgl()
         sizes = {"node": shard.ownership.node_count, "row": shard.ownership.row_count}
         no_edge_ids = torch.empty(0, dtype=torch.int32)
@@ -77,23 +77,23 @@ class SampledNeighbours:
         degrees = np.concatenate([self._shard.graphs[r.graph].degrees[r.nodes] for r in requests])
         lengths = np.minimum(degrees, self._fanouts[jobs % kinds])
 
-        route = Route(ownership, nodes, self._team)
+        route = Route(ownership, nodes, self._group)
         asked = route.send(jobs << 32 | nodes)
         sampled = self._sample(
             [r.graph for r in requests], ownership.rows_of(asked.astype(np.int32)), asked >> 32, seed
         )
         expected = lengths[route.order]
-        found = Lists.from_lengths(expected, route.answer(sampled.values, sampled.lengths, expected)).take(route.places)
+        found = CSR.from_lengths(expected, route.answer(sampled.values, sampled.lengths, expected)).take(route.places)
 
         answers: list[Answer] = []
         scale = np.divide(degrees, np.maximum(lengths, 1), dtype=np.float32)
         for request, end in zip(requests, np.cumsum([len(r.nodes) for r in requests]), strict=True):
             rows = slice(end - len(request.nodes), end)
             lists = found.take(rows)
-            answers.append((lists.thinned(request.nodes, *dropout) if dropout else lists.packed(), scale[rows]))
+            answers.append((lists.drop_edges(request.nodes, *dropout) if dropout else lists.packed(), scale[rows]))
         return answers
 
-    def _sample(self, graphs: list[str], rows: np.ndarray, jobs: np.ndarray, seed: int) -> Lists:
+    def _sample(self, graphs: list[str], rows: np.ndarray, jobs: np.ndarray, seed: int) -> CSR:
         self._dgl.seed(seed % 2**31)
         starts, ends = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
         samples, filled = [np.empty(0, np.int32)], 0
@@ -111,4 +111,4 @@ class SampledNeighbours:
                 # The edges come grouped by seed, in the seeds' order.
                 samples.append(sample.edges()[0].numpy())
                 filled += len(samples[-1])
-        return Lists(starts, ends, np.concatenate(samples)).packed()
+        return CSR(starts, ends, np.concatenate(samples)).packed()

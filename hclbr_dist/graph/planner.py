@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from hclbr_dist.config import Config
+from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.distributed.tables import Tables
 from hclbr_dist.graph import augmentation
 from hclbr_dist.graph.neighbours import (
     AllNeighbours,
@@ -16,13 +18,11 @@ from hclbr_dist.graph.neighbours import (
 )
 from hclbr_dist.graph.shards import Shard
 from hclbr_dist.graph.staging import staged
-from hclbr_dist.model.losses import Batch
-from hclbr_dist.model.views import Blocks, ViewBlocks
+from hclbr_dist.models.losses import Batch
+from hclbr_dist.models.views import Blocks, ViewBlocks
 from hclbr_dist.ops.aggregate import Block, Mask
-from hclbr_dist.ops.lists import Lists, distinct, key_of, offsets_of
+from hclbr_dist.ops.csr import CSR, distinct, key_of, offsets_of
 from hclbr_dist.ops.rows import has_kernels
-from hclbr_dist.sharding.tables import Tables
-from hclbr_dist.sharding.team import Team
 
 
 @dataclass
@@ -43,11 +43,11 @@ class _Walk:
 
 
 class Planner:
-    def __init__(self, shard: Shard, tables: Tables, config: Config, team: Team) -> None:
-        """`team` must have a group of its own if steps are planned on another thread."""
-        self._shard, self._tables, self._config, self._team = shard, tables, config, team
+    def __init__(self, shard: Shard, tables: Tables, config: Config, group: ProcessGroup) -> None:
+        """`group` must have a group of its own if steps are planned on another thread."""
+        self._shard, self._tables, self._config, self._group = shard, tables, config, group
         self._neighbours: Neighbours = (
-            AllNeighbours(shard) if config.plan == "full" else SampledNeighbours(shard, config.fanouts, team)
+            AllNeighbours(shard) if config.plan == "full" else SampledNeighbours(shard, config.fanouts, group)
         )
 
     def plan(self, batch: Batch, step: int, epoch: int) -> Step:
@@ -55,7 +55,7 @@ class Planner:
         dropout = augmentation.edge_dropout(config, epoch)
 
         def find(requests: list[Request], hop: int) -> list[Answer]:
-            return self._neighbours.find(requests, dropout, key_of(config.seed, step, self._team.rank, hop))
+            return self._neighbours.find(requests, dropout, key_of(config.seed, step, self._group.rank, hop))
 
         depths = np.zeros(len(batch.nodes), np.int8)
         walks, pooling = [_Walk(Request("bundle_view", batch.nodes, depths), batch.nodes)], None
@@ -76,14 +76,14 @@ class Planner:
                     self._descend(walk, block)
 
         reads = [walk.wanted_nodes for walk in walks] + [b.lists.values for walk in walks for b in walk.layers[:1]]
-        located, nodes, ticket = self._tables.locate(reads, self._team)
+        located, nodes, ticket = self._tables.locate(reads, self._group)
         for walk, columns in zip(walks, located[len(walks) :], strict=False):
             walk.layers[0].lists = walk.layers[0].lists._replace(values=columns)
             walk.layers[0].column_scale = graphs[walk.frontier.graph].column_scale(nodes)
         found = [ViewBlocks([*walk.layers], [rows, *walk.wanted]) for walk, rows in zip(walks, located, strict=False)]
         blocks = Blocks(found[0], found[1] if pooling else None, pooling)
-        if not has_kernels(self._team.device):
-            batch, blocks = staged((batch, blocks), self._team.device)
+        if not has_kernels(self._group.device):
+            batch, blocks = staged((batch, blocks), self._group.device)
         return Step(batch, blocks, ticket)
 
     def _block(self, request: Request, answer: Answer) -> Block:
@@ -100,7 +100,7 @@ class Planner:
         offsets = offsets_of(np.concatenate([np.ones(len(users), np.int32), lists.lengths]))
         scale = np.concatenate([np.ones(len(users), np.float32), contents.row_scale])
         depths = (np.arange(len(nodes)) >= len(users)).view(np.int8)
-        return Block(Lists.from_offsets(offsets, columns), scale), Request("item_view", nodes, depths)
+        return Block(CSR.from_offsets(offsets, columns), scale), Request("item_view", nodes, depths)
 
     def _descend(self, walk: _Walk, block: Block) -> None:
         """Make the block's sources, with the wanted nodes, the next frontier."""

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from hclbr_dist.config import Config
+from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph import augmentation
 from hclbr_dist.graph.augmentation import EdgeDropout
 from hclbr_dist.graph.batches import Batches
 from hclbr_dist.graph.device_batches import DeviceBatches
 from hclbr_dist.graph.planner import Step
 from hclbr_dist.graph.shards import Shard
-from hclbr_dist.model.views import Blocks, ViewBlocks
+from hclbr_dist.models.views import Blocks, ViewBlocks
+from hclbr_dist.ops.csr import CSR, threshold_of
 from hclbr_dist.ops.device_blocks import Bags, DeviceBlock, TwoWayBags
 from hclbr_dist.ops.device_hashing import high_bits, mixed, scrambled
-from hclbr_dist.ops.lists import Lists, threshold_of
 from hclbr_dist.ops.rows import upload
-from hclbr_dist.sharding.team import Team
 
 
 class _Edges:
@@ -30,7 +30,7 @@ class _Edges:
     def __init__(self, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, size: int, device: torch.device):
         order = np.argsort(rows, kind="stable")
         rows, columns, weights = rows[order], columns[order], weights[order]
-        self.bags = Bags.on(device, Lists.from_lengths(np.bincount(rows, minlength=size), columns), weights)
+        self.bags = Bags.on(device, CSR.from_lengths(np.bincount(rows, minlength=size), columns), weights)
         self._whole_weights = upload(weights.copy(), device)
         self._keys = upload(np.minimum(rows, columns).astype(np.int64) << 32 | np.maximum(rows, columns), device)
         self._is_loop = upload(rows == columns, device)
@@ -41,13 +41,13 @@ class _Edges:
 
 
 class ResidentSteps:
-    def __init__(self, shard: Shard, batches: Batches, config: Config, team: Team) -> None:
-        self._shard, self._config, self._team = shard, config, team
-        self._batches = DeviceBatches(batches, config, team)
+    def __init__(self, shard: Shard, batches: Batches, config: Config, group: ProcessGroup) -> None:
+        self._shard, self._config, self._group = shard, config, group
+        self._batches = DeviceBatches(batches, config, group)
         self._edges: list[_Edges] = []
         self._masked: list[tuple[str, int, Tensor, Tensor]] = []
         self._dropout: EdgeDropout | None = None
-        self._every_node = torch.arange(shard.ownership.node_count, device=team.device)
+        self._every_node = torch.arange(shard.ownership.node_count, device=group.device)
         batch = self._batches.batch
         assert isinstance(batch.nodes, Tensor)
         blocks = Blocks(self._view("bundle_view", batch.nodes))
@@ -69,7 +69,7 @@ class ResidentSteps:
             weights *= graph.column_scale(columns)
         # The views' graphs are their own transposes.
         directions = [(rows, columns), (columns, rows)][: 1 + graph.is_mean]
-        edges = [_Edges(*ends, weights, ownership.node_count, self._team.device) for ends in directions]
+        edges = [_Edges(*ends, weights, ownership.node_count, self._group.device) for ends in directions]
         self._edges += edges
         return TwoWayBags(edges[0].bags, edges[-1].bags)
 

@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from data_prep.dataset import Dataset, Split, ends
-from data_prep.errors import InputError
-from hclbr_dist.ops.lists import Lists
-from hclbr_dist.sharding.ownership import Ownership
-from hclbr_dist.sharding.team import Team
+from hclbr_common.errors import InputError
+from hclbr_dist.distributed.ownership import Ownership
+from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.ops.csr import CSR
 
 # Each graph's directed relations, in the order of their sources' rows.
 GRAPHS = {
@@ -31,8 +31,8 @@ class Graph:
     is_mean: bool
 
     @property
-    def lists(self) -> Lists:
-        return Lists.from_offsets(self.offsets, self.neighbours)
+    def lists(self) -> CSR:
+        return CSR.from_offsets(self.offsets, self.neighbours)
 
     def row_scale(self, nodes: np.ndarray | slice) -> np.ndarray:
         degrees = np.maximum(self.degrees[nodes], 1, dtype=np.float32, casting="unsafe")
@@ -50,15 +50,15 @@ class Graph:
 
 
 class Shard:
-    """With a team of one, the whole graphs."""
+    """With a group of one, the whole graphs."""
 
-    def __init__(self, dataset: Dataset, splits: Sequence[Split], team: Team) -> None:
-        self.ownership = Ownership(dataset.counts, team)
+    def __init__(self, dataset: Dataset, splits: Sequence[Split], group: ProcessGroup) -> None:
+        self.ownership = Ownership(dataset.counts, group)
         self.graphs = {name: self._load(dataset, relations, splits) for name, relations in GRAPHS.items()}
 
     @classmethod
-    def for_plan(cls, plan: str | None, dataset: Dataset, splits: Sequence[Split], team: Team) -> "Shard":
-        return cls(dataset, splits, team if plan == "sampled" else team.alone())
+    def for_plan(cls, plan: str | None, dataset: Dataset, splits: Sequence[Split], group: ProcessGroup) -> "Shard":
+        return cls(dataset, splits, group if plan == "sampled" else group.alone())
 
     def _load(self, dataset: Dataset, relations: Sequence[str], splits: Sequence[Split]) -> Graph:
         ownership = self.ownership
@@ -82,14 +82,14 @@ class Shard:
                 degrees[ownership.first_node[source] + chunk["source"][0] :][: len(counts)] += counts
             offsets[1:][ownership.rows(source)] = degrees[ownership.nodes(source)]
         np.cumsum(offsets, out=offsets)
-        return Graph(offsets, neighbours[:filled], ownership.team.sum(degrees), is_mean=len(relations) == 1)
+        return Graph(offsets, neighbours[:filled], ownership.group.all_reduce(degrees), is_mean=len(relations) == 1)
 
-    def history(self, users: range) -> Lists:
+    def history(self, users: range) -> CSR:
         """The bundle nodes of some of this worker's users."""
         return self.graphs["bundle_view"].lists.take(self.ownership.rows("user", users))
 
 
-def read_lists(dataset: Dataset, relation: str, sources: range, splits: Sequence[Split]) -> Lists:
+def read_lists(dataset: Dataset, relation: str, sources: range, splits: Sequence[Split]) -> CSR:
     """The sorted targets of a run of sources, straight from the dataset."""
     lengths, targets = np.zeros(len(sources), np.int32), [np.empty(0, np.int32)]
     for chunk in dataset.edge_chunks(relation, sources, splits):
@@ -97,4 +97,4 @@ def read_lists(dataset: Dataset, relation: str, sources: range, splits: Sequence
             counts = np.bincount(chunk["source"] - chunk["source"][0])
             lengths[chunk["source"][0] - sources.start :][: len(counts)] += counts
             targets.append(chunk["target"])
-    return Lists.from_lengths(lengths, np.concatenate(targets))
+    return CSR.from_lengths(lengths, np.concatenate(targets))

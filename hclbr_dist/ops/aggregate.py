@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_prep.hashing import scramble
+from hclbr_common.hashing import scramble
 from hclbr_dist.ops import aggregate_kernels as kernels
+from hclbr_dist.ops.csr import CSR, threshold_of
 from hclbr_dist.ops.device_blocks import Bags, DeviceBlock
 from hclbr_dist.ops.lanes import records, thread_count
-from hclbr_dist.ops.lists import Lists, threshold_of
 from hclbr_dist.ops.rows import Gradient, Picked, Rows, empty, has_kernels, take, upload
 
 # The torch form holds several copies of its output.
@@ -38,14 +38,14 @@ class Mask(NamedTuple):
 class Block:
     """An edge's weight is its row's scale times its column's. An empty scale stands for ones."""
 
-    lists: Lists
+    lists: CSR
     row_scale: np.ndarray = field(default_factory=lambda: _NO_SCALE)
     column_scale: np.ndarray = field(default_factory=lambda: _NO_SCALE)
     mask: Mask = field(default_factory=lambda: Mask(_NO_KEYS, 0.0))
 
     @classmethod
     def picking(cls, rows: np.ndarray) -> "Block":
-        return cls(Lists.from_offsets(np.arange(len(rows) + 1, dtype=np.int32), rows.astype(np.int32, copy=False)))
+        return cls(CSR.from_offsets(np.arange(len(rows) + 1, dtype=np.int32), rows.astype(np.int32, copy=False)))
 
     def aggregate(self, source: Rows, normalize: bool = False, plus: Picked | None = None) -> Rows:
         """plus + normalize(mask(block @ source)). A row that sums to nothing stays zero."""

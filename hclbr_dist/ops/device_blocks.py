@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hclbr_dist.ops.aggregate_kernels import SMALLEST_NORM
+from hclbr_dist.ops.csr import CSR, offsets_of
 from hclbr_dist.ops.lanes import LANE_MIXER, LANE_STEP
-from hclbr_dist.ops.lists import Lists, offsets_of
 from hclbr_dist.ops.rows import Picked, Rows, take, upload
 
 # A GPU gives each list one thread for each column, so a hub's list is summed in segments of this length.
@@ -32,12 +32,12 @@ class Bags:
     segments: "Bags | None"
 
     @classmethod
-    def on(cls, device: torch.device, lists: Lists, weights: np.ndarray | None = None) -> "Bags":
+    def on(cls, device: torch.device, lists: CSR, weights: np.ndarray | None = None) -> "Bags":
         """`lists` must be packed."""
         starts, segments = lists.starts, None
         if lists.lengths.max(initial=0) > SEGMENT:
             counts = -(-lists.lengths // SEGMENT)
-            own = Lists.from_offsets(offsets := offsets_of(counts), np.arange(offsets[-1], dtype=np.int32))
+            own = CSR.from_offsets(offsets := offsets_of(counts), np.arange(offsets[-1], dtype=np.int32))
             starts = np.repeat(lists.starts, counts) + SEGMENT * (own.values - np.repeat(own.starts, counts))
             segments = cls.on(device, own)
         columns, firsts = (upload(array.astype(np.int32, copy=False), device) for array in (lists.values, starts))

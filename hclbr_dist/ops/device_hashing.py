@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from data_prep.hashing import MIXER, salt_offset
+from hclbr_common.hashing import MIXER, salt_offset
 
 
 def _signed(bits: int) -> int:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hclbr_dist.ops.lists import Lists, offsets_of
+from hclbr_dist.ops.csr import CSR, offsets_of
 from hclbr_dist.ops.rows import upload
 
 SCORES_AT_ONCE, GROUP = 1 << 28, 128
@@ -35,7 +35,7 @@ def _top_of_tile(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def top_rows(
-    users: Tensor, bundles: Tensor, k: int, known: Lists, allowed: np.ndarray | None = None
+    users: Tensor, bundles: Tensor, k: int, known: CSR, allowed: np.ndarray | None = None
 ) -> tuple[Tensor, Tensor]:
     """Each user's best k `allowed` rows outside `known`, and their scores, which are -inf where none is left."""
     users, offsets = users.to(bundles.device, non_blocking=True), offsets_of(known.lengths)

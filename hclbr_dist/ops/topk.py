@@ -5,10 +5,11 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from hclbr_common.sets import among
 from hclbr_dist.ops.compiling import kernel
+from hclbr_dist.ops.csr import CSR, contains
 from hclbr_dist.ops.device_topk import top_rows
 from hclbr_dist.ops.lanes import largest, load, records, thread_count
-from hclbr_dist.ops.lists import Lists, contains
 from hclbr_dist.ops.rows import has_kernels
 
 NOTHING = -1
@@ -20,12 +21,17 @@ def unranked(users: int, k: int) -> Ranked:
     return np.full((users, k), NOTHING, np.int32), np.full((users, k), -np.inf, np.float32)
 
 
-def listed(ranked: np.ndarray) -> Lists:
+def listed(ranked: np.ndarray) -> CSR:
     filled = ranked != NOTHING
-    return Lists.from_lengths(filled.sum(1), ranked[filled])
+    return CSR.from_lengths(filled.sum(1), ranked[filled])
 
 
-def top_k(users: Tensor, bundles: Tensor, k: int, known: Lists, allowed: np.ndarray | None = None) -> Ranked:
+def hits(ranked: np.ndarray, held_out: CSR) -> np.ndarray:
+    """Which of each user's ranked bundles are among their sorted held-out ones."""
+    return among(np.arange(len(ranked))[:, None] << 32 | ranked, held_out.keys())
+
+
+def top_k(users: Tensor, bundles: Tensor, k: int, known: CSR, allowed: np.ndarray | None = None) -> Ranked:
     """Each user's best k `allowed` bundles outside their sorted `known` list, and the scores.
 
     Places that cannot be filled hold NOTHING. The work is done on the device that holds `bundles`.
@@ -54,14 +60,14 @@ def top_k(users: Tensor, bundles: Tensor, k: int, known: Lists, allowed: np.ndar
     return best, scores
 
 
-def top_k_of_lists(candidates: Lists, values: np.ndarray, k: int, known: Lists) -> Ranked:
+def top_k_of_lists(candidates: CSR, values: np.ndarray, k: int, known: CSR) -> Ranked:
     """The same among each user's distinct candidates, whose scores are `values`."""
     best, scores = unranked(len(candidates.starts), k)
     _merge_lists(candidates, values.astype(np.float32, copy=False), known, best, scores)
     return best, scores
 
 
-def top_k_of_order(order: np.ndarray, values: np.ndarray, k: int, known: Lists) -> Ranked:
+def top_k_of_order(order: np.ndarray, values: np.ndarray, k: int, known: CSR) -> Ranked:
     """The same from one order, best first, that all the users share."""
     best, scores = unranked(len(known.starts), k)
     _walk_order(order, values, known, best, scores)
@@ -116,7 +122,7 @@ def _merge(arguments: tuple, threads: int) -> None:
 
 
 @kernel
-def _merge_lists(candidates: Lists, values: np.ndarray, known: Lists, best: np.ndarray, scores: np.ndarray) -> None:
+def _merge_lists(candidates: CSR, values: np.ndarray, known: CSR, best: np.ndarray, scores: np.ndarray) -> None:
     for user in range(len(best)):
         own_best, own_scores = best[user], scores[user]
         for at in range(candidates.starts[user], candidates.ends[user]):
@@ -127,7 +133,7 @@ def _merge_lists(candidates: Lists, values: np.ndarray, known: Lists, best: np.n
 
 
 @kernel
-def _walk_order(order: np.ndarray, values: np.ndarray, known: Lists, best: np.ndarray, scores: np.ndarray) -> None:
+def _walk_order(order: np.ndarray, values: np.ndarray, known: CSR, best: np.ndarray, scores: np.ndarray) -> None:
     for user in range(len(best)):
         filled = 0
         for at in range(len(order)):

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim.adam import adam as torch_adam
 
 from hclbr_dist.ops.compiling import kernel
+from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.device_blocks import Bags
 from hclbr_dist.ops.lanes import load, prefetch, records, root, store, thread_count, total, zeros
-from hclbr_dist.ops.lists import Lists
 from hclbr_dist.ops.rows import has_kernels, take
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
@@ -52,7 +52,7 @@ def update_rows(
     table: Tensor,
     state: Tensor,
     rows: np.ndarray,
-    entries: Lists,
+    entries: CSR,
     gradients: Tensor,
     rate: float,
     decay: float,

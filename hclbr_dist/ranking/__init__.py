@@ -1,1 +1,1 @@
-"""From a stored state to ranked bundles and metrics."""
+"""From a stored state to ranked bundles: candidates, features, the reranker and CECF."""

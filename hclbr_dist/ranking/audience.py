@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from torch import Tensor
 
-from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.topk import Ranked
 
 
@@ -16,13 +16,13 @@ class Audience:
 
     # UNKNOWN for a new user.
     numbers: np.ndarray
-    bundles: Lists
-    items: Lists
+    bundles: CSR
+    items: CSR
     cliques: np.ndarray
     vectors: Tensor | None
     # Sorted products that must not be recommended.
-    hidden: Lists
-    # Their best bundles by the embeddings, where several methods will rank them on one shelf.
+    hidden: CSR
+    # Their best bundles by the embeddings, where several methods will rank them on one pool.
     nearest: Ranked | None = None
 
     def __len__(self) -> int:
@@ -35,18 +35,18 @@ class Audience:
         return Audience(self.numbers[rows], bundles, items, self.cliques[rows], vectors, hidden, nearest)
 
 
-def as_sparse(lists: Lists, columns: int, weights: np.ndarray | None = None) -> sparse.csr_array:
+def as_sparse(lists: CSR, columns: int, weights: np.ndarray | None = None) -> sparse.csr_array:
     packed = lists.packed()
     data = np.ones(len(packed.values), np.float32) if weights is None else weights
     offsets = np.insert(packed.ends, 0, 0)
     return sparse.csr_array((data, packed.values, offsets), shape=(len(packed.starts), columns))
 
 
-def as_lists(matrix: sparse.csr_array) -> Lists:
-    return Lists.from_offsets(matrix.indptr, matrix.indices)
+def as_lists(matrix: sparse.csr_array) -> CSR:
+    return CSR.from_offsets(matrix.indptr, matrix.indices)
 
 
-def through(first: Lists, second: Lists, columns: int, weights: np.ndarray | None = None) -> sparse.csr_array:
+def through(first: CSR, second: CSR, columns: int, weights: np.ndarray | None = None) -> sparse.csr_array:
     """The product of two graphs, touching only the rows of the second that the first names."""
     first = first.packed()
     middle, places = np.unique(first.values, return_inverse=True)

@@ -3,12 +3,11 @@
 import numpy as np
 from scipy.special import expit, log_expit, logsumexp
 
-from hclbr_dist.ops.lists import Lists
-from hclbr_dist.ops.topk import NOTHING, Ranked
-from hclbr_dist.ranking.metrics import hits
+from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.ops.csr import CSR
+from hclbr_dist.ops.topk import NOTHING, Ranked, hits
 from hclbr_dist.ranking.reranker import Derivatives, newton
-from hclbr_dist.ranking.simple import POOL
-from hclbr_dist.sharding.team import Team
+from hclbr_dist.ranking.simple import SHORTLIST
 
 
 def _inputs(method: str, scores: np.ndarray, unfiltered: np.ndarray, history_sizes: np.ndarray) -> np.ndarray:
@@ -17,12 +16,17 @@ def _inputs(method: str, scores: np.ndarray, unfiltered: np.ndarray, history_siz
     def logits(values: np.ndarray) -> np.ndarray:
         return np.maximum(values, -1e4) if method in ("embeddings", "reranker") else np.log(np.maximum(values, 1e-9))
 
-    shares = logits(scores) - logsumexp(logits(unfiltered[:, :POOL]), axis=1, keepdims=True)
-    return np.stack(np.broadcast_arrays(1.0, shares + np.log(POOL), np.log1p(history_sizes)[:, None]), -1)
+    shares = logits(scores) - logsumexp(logits(unfiltered[:, :SHORTLIST]), axis=1, keepdims=True)
+    return np.stack(np.broadcast_arrays(1.0, shares + np.log(SHORTLIST), np.log1p(history_sizes)[:, None]), -1)
 
 
 def fit_calibration(
-    method: str, ranked: Ranked, held_out: Lists, history_sizes: np.ndarray, team: Team, earlier: list[float] | None
+    method: str,
+    ranked: Ranked,
+    held_out: CSR,
+    history_sizes: np.ndarray,
+    group: ProcessGroup,
+    earlier: list[float] | None,
 ) -> list[float]:
     """Platt scaling on validation lists. Each of a user's held-out bundles is equally likely to be next."""
     filled = ranked[0] != NOTHING
@@ -36,11 +40,11 @@ def fit_calibration(
         return loss, (chances - targets) @ inputs, inputs.T @ (inputs * (chances * (1 - chances))[:, None])
 
     if earlier:
-        bias, slope, by_history = newton(derivatives, np.array(earlier), np.full(3, 30.0), team, np.array(earlier))
+        bias, gain, by_history = newton(derivatives, np.array(earlier), np.full(3, 30.0), group, np.array(earlier))
     else:
-        bias, slope, by_history = newton(derivatives, np.array([-6.0, 0, 0]), np.array([0.01, 1, 1]), team)
+        bias, gain, by_history = newton(derivatives, np.array([-6.0, 0, 0]), np.array([0.01, 1, 1]), group)
     # Even where validation cannot tell, a higher score stays a higher probability.
-    return [float(bias), max(float(slope), 0.01), float(by_history)]
+    return [float(bias), max(float(gain), 0.01), float(by_history)]
 
 
 def probabilities(

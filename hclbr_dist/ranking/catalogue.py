@@ -9,9 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_prep.checksums import file_checksum
 from data_prep.dataset import KINDS, Dataset, attribute_file, id_file
-from data_prep.errors import Damaged, InputError, suggestion
 from data_prep.idmap import UNKNOWN, IdMap
 from data_prep.parquet import StoredParquet
 from data_prep.reading.amounts import as_amounts
@@ -19,11 +17,13 @@ from data_prep.reading.arrays import as_column
 from data_prep.reading.columns import tidy
 from data_prep.reading.origin import Origin
 from data_prep.reading.timestamps import read_timestamps
-from data_prep.sets import all_below, sorted_set
-from data_prep.storage import Location
+from hclbr_common.checksums import file_checksum
+from hclbr_common.errors import Damaged, InputError, suggestion
+from hclbr_common.sets import all_below, sorted_set
+from hclbr_common.storage import Location
 from hclbr_dist.config import Config
+from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.ranking.attributes import Grouping
-from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.arrays import INDEX, Arrays, ArrayWriter
 
 Id = str | int
@@ -41,10 +41,10 @@ def _key(file: Location) -> str:
     return f"{file.parent.name}/{file.name}"
 
 
-def write_catalogue(folder: Location, dataset: Dataset, config: Config, team: Team) -> None:
+def write_catalogue(folder: Location, dataset: Dataset, config: Config, group: ProcessGroup) -> None:
     """Of users' attributes, only each one's clique is kept."""
-    writer, groupings, checksums = ArrayWriter(folder / "groups", team), {}, {}
-    for kind in KINDS[team.rank :: team.size]:
+    writer, groupings, checksums = ArrayWriter(folder / "groups", group), {}, {}
+    for kind in KINDS[group.rank :: group.size]:
         file = attribute_file(dataset.folder, kind) if kind in dataset.manifest["attributes"] else None
         stored = dataset.parquet(file) if file else None
         grouping = Grouping.fit(stored, config.cecf_columns)
@@ -58,7 +58,7 @@ def write_catalogue(folder: Location, dataset: Dataset, config: Config, team: Te
                 raise Damaged(original)
     facts = {name: dataset.manifest[name] for name in ("counts", "integer_ids", "attributes")}
     for name, own_part in (("groupings", groupings), ("checksums", checksums)):
-        facts[name] = {key: value for part in team.gather(own_part) for key, value in part.items()}
+        facts[name] = {key: value for part in group.all_gather(own_part) for key, value in part.items()}
     writer.finish(facts)
 
 
@@ -178,3 +178,8 @@ class Catalogue:
             numbers = column.cast(pa.int64()) if pa.types.is_timestamp(column.type) else column
             self._values[kind, name] = numbers.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         return self._values[kind, name]
+
+    def needed(self, attribute: str, by: str) -> np.ndarray:
+        if (values := self.values("bundle", attribute)) is None:
+            raise InputError(f"{by} needs a {attribute} column in the bundles table, and this run had none.")
+        return values

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from hclbr_dist.config import Config
-from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ranking.audience import as_sparse
 
 # Neighbours come from the first members of a clique, and priorities from the first users: fair samples.
@@ -18,7 +18,7 @@ def _normalised(matrix: np.ndarray, order: int = 1) -> np.ndarray:
     return matrix / np.maximum(np.linalg.norm(matrix, order, axis=1, keepdims=True), 1e-30)
 
 
-def _members(baskets: Lists, cliques: np.ndarray, clique: int, most: int) -> np.ndarray:
+def _members(baskets: CSR, cliques: np.ndarray, clique: int, most: int) -> np.ndarray:
     found, step = np.empty(0, np.int64), 1 << 20
     for first in range(0, len(cliques), step):
         users = first + np.flatnonzero(cliques[first : first + step] == clique)
@@ -28,7 +28,7 @@ def _members(baskets: Lists, cliques: np.ndarray, clique: int, most: int) -> np.
     return found[:most]
 
 
-def purchases_by_group(baskets: Lists, cliques: np.ndarray, groups: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+def purchases_by_group(baskets: CSR, cliques: np.ndarray, groups: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """How often each clique buys from each product group."""
     users, products = baskets.take(slice(USERS_COUNTED)).pairs()
     cells = cliques[users].astype(np.int64) * shape[1] + groups[products]
@@ -40,7 +40,7 @@ class Cecf:
 
     def __init__(
         self,
-        baskets: Lists,
+        baskets: CSR,
         cliques: np.ndarray,
         groups: np.ndarray,
         popularity: np.ndarray,
@@ -72,7 +72,7 @@ class Cecf:
         bought = as_sparse(baskets._replace(values=places.astype(np.int32)), len(products))
         return members, products, bought, bought.T.tocsr()
 
-    def inside(self, numbers: np.ndarray, baskets: Lists, cliques: np.ndarray) -> sparse.csr_array:
+    def inside(self, numbers: np.ndarray, baskets: CSR, cliques: np.ndarray) -> sparse.csr_array:
         """P_in, a row for each user. It is empty for one with no neighbours."""
         rows, columns, values = [np.empty(0, np.int64)], [np.empty(0, np.int32)], [np.empty(0, np.float32)]
         for clique in np.unique(cliques):

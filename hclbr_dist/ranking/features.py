@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.rows import Rows
 from hclbr_dist.ops.similarity import pair_dots
 from hclbr_dist.ops.topk import NOTHING, listed
 from hclbr_dist.ranking import simple
 from hclbr_dist.ranking.audience import Audience
-from hclbr_dist.ranking.state import Shelf, State
+from hclbr_dist.ranking.state import CandidatePool, State
 from hclbr_dist.ranking.walks import SIGNALS, walk
 
 FROM_POPULARITY = 15
@@ -19,7 +19,7 @@ VIEWS = ("bundle_view", "item_view")
 
 @dataclass
 class Candidates:
-    bundles: Lists
+    bundles: CSR
     # A row for each candidate. A column's name is its signal's, a dot, and its own.
     features: np.ndarray
     feature_names: list[str]
@@ -39,13 +39,13 @@ def signal_of(feature: str) -> str:
     return feature.partition(".")[0]
 
 
-def _seeds(shelf: Shelf, audience: Audience, k: int) -> np.ndarray:
-    state = shelf.state
+def _seeds(pool: CandidatePool, audience: Audience, k: int) -> np.ndarray:
+    state = pool.state
     popular = simple.recent_popularity if "recent" in state.popularity else simple.popularity
     if audience.vectors is None:
-        return popular(shelf, audience, max(k, simple.POOL))[0]
-    near = simple.embeddings(shelf, audience, max(k, simple.POOL))[0]
-    return np.hstack([near, popular(shelf, audience, FROM_POPULARITY)[0]])
+        return popular(pool, audience, max(k, simple.SHORTLIST))[0]
+    near = simple.embeddings(pool, audience, max(k, simple.SHORTLIST))[0]
+    return np.hstack([near, popular(pool, audience, FROM_POPULARITY)[0]])
 
 
 def _view_scores(state: State, audience: Audience, users: np.ndarray, bundles: np.ndarray) -> list[np.ndarray]:
@@ -57,18 +57,22 @@ def _view_scores(state: State, audience: Audience, users: np.ndarray, bundles: n
     return [pair_dots(left, right, (users * views + view, bundles * views + view)).numpy() for view in range(views)]
 
 
-def candidates_for(shelf: Shelf, audience: Audience, k: int) -> Candidates:
+def candidates_for(pool: CandidatePool, audience: Audience, k: int) -> Candidates:
     """A candidate's features do not depend on which others there are, so filters leave scores alone."""
-    state = shelf.state
-    found, walked, peaks = walk(audience, state.links, state.popularity, shelf.allowed, _seeds(shelf, audience, k))
+    state = pool.state
+    found, walked, peaks = walk(audience, state.links, state.popularity, pool.allowed, _seeds(pool, audience, k))
     lists = listed(found)
     users, bundles = lists.pairs()
     users = users.astype(np.int32)
-    fame = np.log1p(state.popularity["bundle"][bundles])
+    log_popularity = np.log1p(state.popularity["bundle"][bundles])
     views = dict(zip(VIEWS, _view_scores(state, audience, users, bundles), strict=False))
     columns = {f"embeddings.{view}": scores for view, scores in views.items()}
-    columns |= {f"embeddings.{view}_by_popularity": scores * fame for view, scores in views.items()}
-    columns |= {"popularity.log": fame, "popularity.log_squared": fame * fame, "popularity.none": fame == 0}
+    columns |= {f"embeddings.{view}_by_popularity": scores * log_popularity for view, scores in views.items()}
+    columns |= {
+        "popularity.log": log_popularity,
+        "popularity.log_squared": log_popularity * log_popularity,
+        "popularity.none": log_popularity == 0,
+    }
     if "recent" in state.popularity:
         columns["recent_popularity.log"] = np.log1p(state.popularity["recent"][bundles])
     size = np.log1p(state.links.bundle_item.take(bundles).lengths, dtype=np.float32)
@@ -80,7 +84,7 @@ def candidates_for(shelf: Shelf, audience: Audience, k: int) -> Candidates:
     gates = {
         "always": np.ones(len(users), np.float32),
         "short_history": ((1 + audience.bundles.lengths) ** -0.5)[users],
-        "no_buyers": fame == 0,
+        "no_buyers": log_popularity == 0,
     }
     if state.catalogue.has_demographics:
         model, described = state.cecf(), state.in_clique(audience)[users]
@@ -90,7 +94,7 @@ def candidates_for(shelf: Shelf, audience: Audience, k: int) -> Candidates:
             "habit": model.spread(model.habit, audience.cliques[users], bundles),
         }
         columns |= {
-            f"cecf.{name}": np.log1p(chance * len(shelf.allowed)) * described for name, chance in chances.items()
+            f"cecf.{name}": np.log1p(chance * len(pool.allowed)) * described for name, chance in chances.items()
         }
         gates["no_demographics"] = ~described
     features, openings = (np.array(list(named.values()), np.float32).T for named in (columns, gates))

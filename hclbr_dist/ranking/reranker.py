@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from data_prep.sets import among
-from hclbr_dist.ops.lists import Lists
+from hclbr_common.sets import among
+from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ranking.features import Candidates
-from hclbr_dist.sharding.team import Team
 
 FOLDS = 3
 # The prior on each standardised weight, in users' worth of evidence.
@@ -25,26 +25,26 @@ def newton(
     derivatives: Callable[[np.ndarray], Derivatives],
     start: np.ndarray,
     ridge: np.ndarray,
-    team: Team,
+    group: ProcessGroup,
     centre: np.ndarray | float = 0.0,
 ) -> np.ndarray:
     """Minimise a convex loss, summed over the workers, plus ridge · (weights - centre)² / 2."""
 
     def summed(weights: np.ndarray) -> Derivatives:
-        loss, slope, curvature = derivatives(weights)
-        total = team.sum(np.concatenate([[loss], slope, curvature.ravel()], dtype=np.float64))
-        slope, curvature = total[1 : len(weights) + 1], total[len(weights) + 1 :].reshape(len(weights), -1)
+        loss, gradient, hessian = derivatives(weights)
+        total = group.all_reduce(np.concatenate([[loss], gradient, hessian.ravel()], dtype=np.float64))
+        gradient, hessian = total[1 : len(weights) + 1], total[len(weights) + 1 :].reshape(len(weights), -1)
         away = weights - centre
-        return total[0] + ridge @ away**2 / 2, slope + ridge * away, curvature + np.diag(ridge)
+        return total[0] + ridge @ away**2 / 2, gradient + ridge * away, hessian + np.diag(ridge)
 
-    weights, (loss, slope, curvature), reach = start, summed(start), 1.0
+    weights, (loss, gradient, hessian), reach = start, summed(start), 1.0
     for _ in range(MOST_STEPS):
-        step = np.linalg.solve(curvature, slope)
-        if step @ slope <= TOLERANCE * loss:
+        step = np.linalg.solve(hessian, gradient)
+        if step @ gradient <= TOLERANCE * loss:
             return weights - step
         tried = summed(weights - reach * step)
         if tried[0] <= loss:
-            weights, (loss, slope, curvature), reach = weights - reach * step, tried, min(1.0, 2 * reach)
+            weights, (loss, gradient, hessian), reach = weights - reach * step, tried, min(1.0, 2 * reach)
         else:
             reach /= 3
     return weights
@@ -62,7 +62,7 @@ class Examples:
     masses: torch.Tensor
 
     @classmethod
-    def of(cls, candidates: Candidates, held_out: Lists) -> "Examples":
+    def of(cls, candidates: Candidates, held_out: CSR) -> "Examples":
         users, _ = candidates.bundles.pairs()
         # Metrics count users equally and likelihood counts pairs equally; this lies between.
         targets = among(candidates.bundles.keys(), held_out.keys()) / np.sqrt(held_out.lengths)[users]
@@ -86,12 +86,14 @@ class Examples:
         expected = logits.exp() * self.masses[self.owners]
         weighted = self.design * expected[:, None]
         sums = torch.zeros(len(self.masses), len(weights)).index_add_(0, self.owners, weighted)
-        curvature = weighted.T @ self.design - sums.T @ (sums / self.masses.clamp(min=1e-9)[:, None])
-        slope = sums.sum(0) - self.targets @ self.design
-        return -float(self.targets @ logits), slope.double().numpy(), curvature.double().numpy()
+        hessian = weighted.T @ self.design - sums.T @ (sums / self.masses.clamp(min=1e-9)[:, None])
+        gradient = sums.sum(0) - self.targets @ self.design
+        return -float(self.targets @ logits), gradient.double().numpy(), hessian.double().numpy()
 
 
-def fit_reranker(folds: list[list[Examples]], team: Team, earlier: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+def fit_reranker(
+    folds: list[list[Examples]], group: ProcessGroup, earlier: np.ndarray
+) -> tuple[np.ndarray, list[np.ndarray]]:
     """The weights from all folds, and for each fold those fitted without it. `earlier` is NaN where it has none."""
     size = folds[0][0].design.shape[1]
 
@@ -101,20 +103,20 @@ def fit_reranker(folds: list[list[Examples]], team: Team, earlier: np.ndarray) -
                 (0.0, np.zeros(size), np.zeros((size, size))),
                 *(part.derivatives(weights) for part in parts),
             ]
-            losses, slopes, curvatures = zip(*each, strict=True)
-            return sum(losses), np.sum(slopes, 0), np.sum(curvatures, 0)
+            losses, gradients, hessians = zip(*each, strict=True)
+            return sum(losses), np.sum(gradients, 0), np.sum(hessians, 0)
 
         return derivatives
 
     parts = [part for fold in folds for part in fold]
-    squares = team.sum(sum((part.design.square().sum(0).double().numpy() for part in parts), np.zeros(size)))
-    rows = sum(team.gather(sum(len(part.design) for part in parts)))
+    squares = group.all_reduce(sum((part.design.square().sum(0).double().numpy() for part in parts), np.zeros(size)))
+    rows = sum(group.all_gather(sum(len(part.design) for part in parts)))
     # The floor keeps a gate that is hardly ever open from getting huge weights.
     variances = (squares / max(rows, 1)).reshape(earlier.shape)
     ridge = np.where(np.isnan(earlier), RIDGE, INHERITED_RIDGE).ravel()
     ridge *= np.maximum(variances, 0.1 * variances[0]).ravel() + 1e-8
     centre = np.nan_to_num(earlier.ravel().astype(np.float64))
-    whole = newton(derivatives_on(parts), centre, ridge, team, centre)
+    whole = newton(derivatives_on(parts), centre, ridge, group, centre)
     rest = ([part for other in folds if other is not fold for part in other] for fold in folds)
-    apart = [newton(derivatives_on(others), whole, ridge, team, centre) for others in rest]
+    apart = [newton(derivatives_on(others), whole, ridge, group, centre) for others in rest]
     return whole.reshape(variances.shape), [weights.reshape(variances.shape) for weights in apart]

@@ -5,13 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hclbr_common.checksums import read_checked
+from hclbr_common.errors import Damaged
 from hclbr_dist.ops.topk import NOTHING, Ranked, listed, top_k_of_lists, unranked
 from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.ranking.calibration import probabilities
 from hclbr_dist.ranking.features import Candidates, candidates_for, signal_of
-from hclbr_dist.ranking.simple import METHODS, POOL
-from hclbr_dist.ranking.state import Shelf, State
+from hclbr_dist.ranking.simple import METHODS, SHORTLIST
+from hclbr_dist.ranking.state import CandidatePool, State
 from hclbr_dist.store.migrations import with_named_weights
+from hclbr_dist.store.run import SCORER, Run
 
 USERS_AT_ONCE = 1024
 
@@ -41,6 +44,13 @@ class Scorer:
         stored = with_named_weights(stored)
         return cls(**{entry.name: stored[entry.name] for entry in fields(cls)})
 
+    @classmethod
+    def of(cls, run: Run) -> "Scorer":
+        try:
+            return cls.from_json(read_checked(run.model_folder / SCORER))
+        except KeyError as error:
+            raise Damaged(run.model_folder / SCORER) from error
+
     def weights_for(self, candidates: Candidates, missing: float = 0.0) -> np.ndarray:
         """The weights in the order of these candidates' gates and features, which another release may have changed."""
         padded = np.full((len(self.gates) + 1, len(self.features) + 1), missing, np.float32)
@@ -68,32 +78,34 @@ class Scorer:
             [has_history, state.in_clique(audience)], [self.method, self.demographic_method], self.cold_method
         )
 
-    def rank(self, shelf: Shelf, audience: Audience, k: int) -> Ranking:
-        (products, scores), methods = unranked(len(audience), k), self.methods_for(shelf.state, audience)
+    def rank(self, pool: CandidatePool, audience: Audience, k: int) -> Ranking:
+        (products, scores), methods = unranked(len(audience), k), self.methods_for(pool.state, audience)
         for method in set(methods.tolist()):
             users = np.flatnonzero(methods == method)
             for rows in np.split(users, range(USERS_AT_ONCE, len(users), USERS_AT_ONCE)):
-                products[rows], scores[rows] = self._rank_by(method, shelf, audience.take(rows), k)
+                products[rows], scores[rows] = self._rank_by(method, pool, audience.take(rows), k)
         if self.method == "item_overlap" != self.cold_method:
-            self._fill(products, scores, shelf, audience)
+            self._fill(products, scores, pool, audience)
         return Ranking(products, scores, methods)
 
-    def _rank_by(self, method: str, shelf: Shelf, audience: Audience, k: int) -> Ranked:
+    def _rank_by(self, method: str, pool: CandidatePool, audience: Audience, k: int) -> Ranked:
         if method != "reranker":
-            return METHODS[method](shelf, audience, k)
-        candidates = candidates_for(shelf, audience, k)
+            return METHODS[method](pool, audience, k)
+        candidates = candidates_for(pool, audience, k)
         return top_k_of_lists(candidates.bundles, candidates.scores(self.weights_for(candidates)), k, audience.hidden)
 
-    def _fill(self, products: np.ndarray, scores: np.ndarray, shelf: Shelf, audience: Audience) -> None:
+    def _fill(self, products: np.ndarray, scores: np.ndarray, pool: CandidatePool, audience: Audience) -> None:
         """Item overlap ranks only bundles that share an item. The cold method's follow them, scored 0."""
         rest = replace(audience, hidden=audience.hidden.union(listed(products)))
-        more, gaps = METHODS[self.cold_method](shelf, rest, products.shape[1])[0], products == NOTHING
+        more, gaps = METHODS[self.cold_method](pool, rest, products.shape[1])[0], products == NOTHING
         products[gaps], scores[gaps] = more[gaps[:, ::-1]], 0
 
-    def probabilities(self, ranking: Ranking, everything: Shelf, audience: Audience, filtered: bool) -> np.ndarray:
+    def probabilities(
+        self, ranking: Ranking, everything: CandidatePool, audience: Audience, filtered: bool
+    ) -> np.ndarray:
         """Calibrated, and the same whatever was `filtered` out."""
         plain = replace(audience, hidden=everything.state.hidden(audience))
-        unfiltered = self.rank(everything, plain, POOL).scores if filtered else ranking.scores
+        unfiltered = self.rank(everything, plain, SHORTLIST).scores if filtered else ranking.scores
         chances = np.zeros(ranking.scores.shape)
         for method in set(ranking.methods.tolist()):
             rows = ranking.methods == method

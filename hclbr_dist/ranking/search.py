@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.topk import NOTHING, Ranked, top_k, top_k_of_lists
 
 # An index pays for itself from this many bundles, and this many scores.
@@ -23,7 +23,7 @@ class Index:
     It is probed just widely enough for a sample of the users. A search changes nothing in it.
     """
 
-    def __init__(self, vectors: Tensor, users: Tensor, hidden: Lists) -> None:
+    def __init__(self, vectors: Tensor, users: Tensor, hidden: CSR) -> None:
         import faiss
 
         faiss.omp_set_num_threads(torch.get_num_threads())
@@ -38,7 +38,7 @@ class Index:
         while self._probes < self._cells and _recall(self.top(users, RECALL_DEPTH, hidden)[0], exact) < WANTED_RECALL:
             self._probes = math.ceil(1.4 * self._probes)
 
-    def top(self, users: Tensor, k: int, hidden: Lists, allowed: np.ndarray | None = None) -> Ranked:
+    def top(self, users: Tensor, k: int, hidden: CSR, allowed: np.ndarray | None = None) -> Ranked:
         import faiss
 
         faiss.omp_set_num_threads(torch.get_num_threads())
@@ -51,13 +51,13 @@ class Index:
         parameters = faiss.IndexRefineSearchParameters(k_factor=RESCORED_PER_RESULT, base_index_params=probing)
         scores, rows = self._index.search(users.numpy(), k + SPARE_RESULTS, params=parameters)
         scores[rows < 0] = -np.inf
-        found = Lists.from_lengths(np.full(len(rows), rows.shape[1]), rows.astype(np.int32).ravel())
+        found = CSR.from_lengths(np.full(len(rows), rows.shape[1]), rows.astype(np.int32).ravel())
         best, scores = top_k_of_lists(found, scores.ravel(), k, hidden)
         if len(short := np.flatnonzero(best[:, -1] == NOTHING)):
             best[short], scores[short] = top_k(users[short], self._vectors, k, hidden.take(short), allowed)
         return best, scores
 
-    def recall(self, users: Tensor, hidden: Lists, allowed: np.ndarray) -> float:
+    def recall(self, users: Tensor, hidden: CSR, allowed: np.ndarray) -> float:
         """The share of these users' exact top 20 that the index finds."""
         exact = top_k(users, self._vectors, RECALL_DEPTH, hidden, allowed)[0]
         return _recall(self.top(users, RECALL_DEPTH, hidden, allowed)[0], exact)

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from data_prep.idmap import UNKNOWN
-from data_prep.storage import Location
-from data_prep.tasks import thread_lock
+from hclbr_common.storage import Location
+from hclbr_common.tasks import thread_lock
 from hclbr_dist.config import Config
 from hclbr_dist.ops.aggregate import Block
-from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.rows import Rows
 from hclbr_dist.ops.topk import Ranked, top_k, top_k_of_order
 from hclbr_dist.ranking.audience import Audience, as_lists, as_sparse
@@ -89,10 +89,10 @@ class State:
     def in_clique(self, audience: Audience) -> np.ndarray:
         return audience.cliques != self.no_clique
 
-    def hidden(self, audience: Audience, kind: str = "bundle", allow_repeats: bool = False) -> Lists:
+    def hidden(self, audience: Audience, kind: str = "bundle", allow_repeats: bool = False) -> CSR:
         """What each user is never offered: what they dislike, and what they have."""
         owned = audience.bundles if kind == "bundle" else audience.items
-        owned = Lists.empty(len(audience)) if allow_repeats else owned
+        owned = CSR.empty(len(audience)) if allow_repeats else owned
         dislikes = self._snapshot.dislikes.get(kind)
         return owned if dislikes is None else owned.union(_rows_of_known(dislikes, audience.numbers))
 
@@ -106,7 +106,7 @@ class State:
         audience = Audience(numbers.astype(np.int32), bundles, items, cliques, vectors, bundles)
         return replace(audience, hidden=self.hidden(audience))
 
-    def with_events(self, audience: Audience, bundles: Lists, items: Lists) -> Audience:
+    def with_events(self, audience: Audience, bundles: CSR, items: CSR) -> Audience:
         """The users after some more purchases. A vector moves as its first layer does."""
         longer = replace(audience, bundles=audience.bundles.union(bundles), items=audience.items.union(items))
         if audience.vectors is not None:
@@ -117,7 +117,7 @@ class State:
         histories = {"bundle": audience.bundles} | ({"item": audience.items} if self.config.item_view else {})
         return torch.cat([self._first_layer(kind, lists) for kind, lists in histories.items()], 1)
 
-    def _first_layer(self, kind: str, history: Lists) -> Tensor:
+    def _first_layer(self, kind: str, history: CSR) -> Tensor:
         assert self._tables
         history = history.between(0, self.catalogue.counts[kind]).packed()
         rows = self._tables.take(f"{kind}.values", history.values, self.config.embedding_size)
@@ -128,12 +128,12 @@ class State:
         block = Block(history._replace(values=np.arange(len(rows), dtype=np.int32)), *scales)
         return block.aggregate(Rows.of(torch.from_numpy(rows)), self.config.normalize_layers).values
 
-    def with_bundles(self, contents: Lists, catalogue: Catalogue) -> "State":
+    def with_bundles(self, contents: CSR, catalogue: Catalogue) -> "State":
         """A state that also has bundles which training never saw. Each has its items' mean vector, and no users."""
         wider, added, links = copy.copy(self), len(contents.starts), self.links
-        bundle_item = Lists.joined([links.bundle_item, contents])
+        bundle_item = CSR.joined([links.bundle_item, contents])
         item_bundle = as_lists(as_sparse(bundle_item, self.count("item")).T.tocsr())
-        bundle_user = Lists.joined([links.bundle_user, Lists.empty(added)])
+        bundle_user = CSR.joined([links.bundle_user, CSR.empty(added)])
         wider.links = links._replace(bundle_item=bundle_item, item_bundle=item_bundle, bundle_user=bundle_user)
         wider.popularity = {name: np.pad(own, (0, added * (name != "item"))) for name, own in self.popularity.items()}
         wider.catalogue, wider._made = catalogue, {}
@@ -154,11 +154,11 @@ class State:
         return wider
 
 
-def _rows_of_known(lists: Lists, numbers: np.ndarray) -> Lists:
+def _rows_of_known(lists: CSR, numbers: np.ndarray) -> CSR:
     return lists.take(numbers).only(numbers != UNKNOWN)
 
 
-class Shelf:
+class CandidatePool:
     """The products that may be recommended: a mask over the state's own vectors and index."""
 
     def __init__(
@@ -175,13 +175,13 @@ class Shelf:
         self.numbers = np.flatnonzero(self.allowed).astype(np.int32)
         self._orders: dict[object, Ranked] = {}
 
-    def nearest(self, users: Tensor, k: int, hidden: Lists) -> Ranked:
+    def nearest(self, users: Tensor, k: int, hidden: CSR) -> Ranked:
         allowed = None if len(self.numbers) == len(self.allowed) else self.allowed
         if self.is_indexed:
             return self.state.index().top(users, k, hidden, allowed)
         return top_k(users, self.state.vectors_on(self.device), k, hidden, allowed)
 
-    def top_by(self, key: object, scores_of: Callable[[np.ndarray], np.ndarray], k: int, hidden: Lists) -> Ranked:
+    def top_by(self, key: object, scores_of: Callable[[np.ndarray], np.ndarray], k: int, hidden: CSR) -> Ranked:
         """Top-k by scores that all these users share. Their order is kept under `key`."""
         depth, order = min(k + int(hidden.lengths.max(initial=0)), len(self.numbers)), self._orders.get(key)
         if order is None or len(order[0]) < depth:

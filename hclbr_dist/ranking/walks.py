@@ -4,8 +4,8 @@ import numpy as np
 from numba import prange
 
 from hclbr_dist.ops.compiling import kernel
+from hclbr_dist.ops.csr import CSR, contains
 from hclbr_dist.ops.lanes import thread_count
-from hclbr_dist.ops.lists import Lists, contains
 from hclbr_dist.ops.topk import NOTHING
 from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.store.snapshot import Links
@@ -37,7 +37,7 @@ def _slot(places: Array, keys: Array, count: int, key: int) -> tuple[int, int]:
 
 @kernel
 def _hop(
-    rows: Array, weights: Array, lists: Lists, places: Array, keys: Array, sums: Array, count: int, first: int
+    rows: Array, weights: Array, lists: CSR, places: Array, keys: Array, sums: Array, count: int, first: int
 ) -> int:
     """Add each row's weights to everything in its list, in the columns of `sums` from `first` on."""
     budget, width = HOP_BUDGET, weights.shape[1]
@@ -85,7 +85,7 @@ def _largest(values: Array, most: int) -> Array:
 
 
 @kernel
-def _spaced(lists: Lists, row: int) -> Array:
+def _spaced(lists: CSR, row: int) -> Array:
     own = lists.values[lists.starts[row] : lists.ends[row]]
     return own[:: -(-max(len(own), 1) // MOST_ROWS)].copy()
 
@@ -95,9 +95,9 @@ def _neighbours(
     own: Array,
     number: int,
     popularity: Array,
-    users_of: Lists,
-    histories: Lists,
-    user_bundles: Lists,
+    users_of: CSR,
+    histories: CSR,
+    user_bundles: CSR,
     places: Array,
     keys: Array,
     sums: Array,
@@ -126,7 +126,7 @@ def _neighbours(
 
 
 @kernel
-def _rarity(items: Array, amounts: Array, item_bundles: Lists, bundles: int) -> Array:
+def _rarity(items: Array, amounts: Array, item_bundles: CSR, bundles: int) -> Array:
     """TF-IDF weights of unit length, times the IDF that the bundle's side of the cosine has."""
     weights, length = np.empty((len(items), 1), np.float32), 1e-12
     for at in range(len(items)):
@@ -151,9 +151,9 @@ def _walk_users(
     thread: int,
     threads: int,
 ) -> None:
-    own_bundles, own_items, hidden = Lists(*lists[0:3]), Lists(*lists[3:6]), Lists(*lists[6:9])
-    user_bundles, bundle_users, user_items = Lists(*lists[9:12]), Lists(*lists[12:15]), Lists(*lists[15:18])
-    item_users, bundle_items, item_bundles = Lists(*lists[18:21]), Lists(*lists[21:24]), Lists(*lists[24:27])
+    own_bundles, own_items, hidden = CSR(*lists[0:3]), CSR(*lists[3:6]), CSR(*lists[6:9])
+    user_bundles, bundle_users, user_items = CSR(*lists[9:12]), CSR(*lists[12:15]), CSR(*lists[15:18])
+    item_users, bundle_items, item_bundles = CSR(*lists[18:21]), CSR(*lists[21:24]), CSR(*lists[24:27])
     room = 4 * HOP_BUDGET + candidates.shape[1]
     places, keys, sums = (
         np.zeros(SLOTS, np.uint16),

@@ -11,9 +11,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from data_prep.errors import Damaged, InputError
-from data_prep.storage import Location
-from data_prep.tasks import core_count, in_threads, thread_lock
+from hclbr_common.errors import Damaged, InputError
+from hclbr_common.storage import Location
+from hclbr_common.tasks import core_count, in_threads, thread_lock
 
 CHUNK_BYTES = 32 << 20
 # The running checksum is kept at the end of each block, so that a few rows of a large file can be verified alone.

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from data_prep.checksums import read_checked, write_checked
-from data_prep.errors import Damaged
-from data_prep.sets import all_below
-from data_prep.storage import Location
-from hclbr_dist.ops.lists import Lists
-from hclbr_dist.sharding.team import Team
+from hclbr_common.checksums import read_checked, write_checked
+from hclbr_common.errors import Damaged
+from hclbr_common.sets import all_below
+from hclbr_common.storage import Location
+from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.ops.csr import CSR
 from hclbr_dist.store.array_files import ArrayFile, write_array
 
 INDEX = "index.json"
@@ -19,46 +19,46 @@ INDEX = "index.json"
 class ArrayWriter:
     """An array is its parts, in the order of the ranks and then of the calls. The index makes it exist."""
 
-    def __init__(self, folder: Location, team: Team) -> None:
-        self.folder, self._team = folder, team
+    def __init__(self, folder: Location, group: ProcessGroup) -> None:
+        self.folder, self._group = folder, group
         self._parts: dict[str, list[dict[str, Any]]] = {}
         self._list_names: list[str] = []
 
     def add(self, name: str, array: np.ndarray) -> None:
         parts = self._parts.setdefault(name, [])
-        file = self.folder / f"{name}.{self._team.rank}-{len(parts)}.npy"
+        file = self.folder / f"{name}.{self._group.rank}-{len(parts)}.npy"
         parts.append(write_array(file, array.dtype, array.shape, [array]))
 
     def add_once(self, name: str, array: np.ndarray) -> None:
         """Add an array that every worker has whole."""
-        if self._team.leads:
+        if self._group.is_leader:
             self.add(name, array)
 
-    def add_lists(self, name: str, lists: Lists) -> None:
+    def add_lists(self, name: str, lists: CSR) -> None:
         """Every worker adds its run of the rows. They end up in one file, for kernels to walk."""
         self._list_names.append(name)
-        sizes = self._team.gather(int(lists.lengths.sum()))
+        sizes = self._group.all_gather(int(lists.lengths.sum()))
         dtype = np.int32 if sum(sizes) < 2**31 else np.int64
-        ends = lists.lengths.cumsum(dtype=dtype) + sum(sizes[: self._team.rank])
-        self.add(f"{name}.offsets", np.insert(ends, 0, 0) if self._team.leads else ends)
+        ends = lists.lengths.cumsum(dtype=dtype) + sum(sizes[: self._group.rank])
+        self.add(f"{name}.offsets", np.insert(ends, 0, 0) if self._group.is_leader else ends)
         self.add(f"{name}.values", lists.packed().values)
 
     def finish(self, facts: dict[str, Any] | None = None, durable: bool = True) -> None:
-        team, arrays = self._team, self._gathered(self._parts)
+        group, arrays = self._group, self._gathered(self._parts)
         joined = [f"{name}.{half}" for name in self._list_names for half in ("offsets", "values")]
-        own = {name: [self._join(name, arrays[name])] for name in joined[team.rank :: team.size] if team.size > 1}
+        own = {name: [self._join(name, arrays[name])] for name in joined[group.rank :: group.size] if group.size > 1}
         arrays |= self._gathered(own)
         if durable:
-            for part in [part for parts in arrays.values() for part in parts][team.rank :: team.size]:
+            for part in [part for parts in arrays.values() for part in parts][group.rank :: group.size]:
                 (self.folder / part["file"]).sync()
-        team.gather(None)
-        if team.leads:
+        group.barrier()
+        if group.is_leader:
             write_checked(self.folder / INDEX, {"arrays": arrays, "facts": facts or {}})
-        team.gather(None)
+        group.barrier()
 
     def _gathered(self, own: dict[str, list[dict[str, Any]]]) -> dict[str, list[dict[str, Any]]]:
         arrays: dict[str, list[dict[str, Any]]] = {}
-        for parts in self._team.gather(own):
+        for parts in self._group.all_gather(own):
             for name, described in parts.items():
                 arrays[name] = arrays.get(name, []) + described
         return arrays
@@ -114,11 +114,11 @@ class Arrays:
         self._require(array.ndim == 1 and count in (None, len(array)) and all_below(array, bound), name)
         return array
 
-    def lists(self, name: str, rows: int, bound: int) -> Lists:
+    def lists(self, name: str, rows: int, bound: int) -> CSR:
         values = self.numbers(f"{name}.values", None, bound)
         offsets = self.numbers(f"{name}.offsets", rows + 1, len(values) + 1)
         self._require(bool((offsets[1:] >= offsets[:-1]).all()), f"{name}.offsets")
-        return Lists.from_offsets(offsets, values)
+        return CSR.from_offsets(offsets, values)
 
     def take(self, name: str, rows: np.ndarray, width: int) -> np.ndarray:
         parts = self._parts(name)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from data_prep.dataset import KINDS, share
-from data_prep.errors import Damaged, InputError
-from data_prep.progress import say
-from data_prep.storage import Location
-from hclbr_dist.sharding.tables import Tables
-from hclbr_dist.sharding.team import Team
+from hclbr_common.errors import Damaged, InputError
+from hclbr_common.progress import say
+from hclbr_common.storage import Location
+from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.distributed.tables import Tables
 from hclbr_dist.store.arrays import INDEX, Arrays, ArrayWriter
 
 CHECKPOINTS_KEPT = 2
@@ -40,12 +40,12 @@ def _matrices(tables: Tables, with_optimiser: bool) -> dict[str, Tensor]:
 
 
 def write_tables(
-    folder: Location, tables: Tables, team: Team, state: LoopState | None = None, durable: bool = True
+    folder: Location, tables: Tables, group: ProcessGroup, state: LoopState | None = None, durable: bool = True
 ) -> None:
     """Each worker writes its share of the rows. With a `state`, the optimiser's go too."""
-    writer, ownership = ArrayWriter(folder, team), tables.ownership
+    writer, ownership = ArrayWriter(folder, group), tables.ownership
     for kind in KINDS:
-        rows = ownership.rows(kind, share(ownership.counts[kind], team.rank, team.size))
+        rows = ownership.rows(kind, share(ownership.counts[kind], group.rank, group.size))
         for name, matrix in _matrices(tables, state is not None).items():
             writer.add(f"{kind}.{name}", matrix[rows].cpu().numpy())
     writer.finish(asdict(state) if state else None, durable)
@@ -63,34 +63,34 @@ def read_tables(folder: Location, tables: Tables, with_optimiser: bool = False) 
 class Checkpoints:
     """A folder counts once its index is there, and the index is written last."""
 
-    def __init__(self, folder: Location, team: Team) -> None:
-        self.folder, self._team = folder, team
+    def __init__(self, folder: Location, group: ProcessGroup) -> None:
+        self.folder, self._group = folder, group
         # The best tables that each checkpoint on the disk points at.
         self._kept: dict[str, str | None] = {}
 
     def _new_name(self, prefix: str, step: int) -> str:
-        return self._team.agree(f"{prefix}-{step:09d}-{uuid.uuid4().hex[:6]}")
+        return self._group.broadcast_object(f"{prefix}-{step:09d}-{uuid.uuid4().hex[:6]}")
 
     def save_best(self, tables: Tables, state: LoopState) -> None:
         state.best = self._new_name("best", state.step)
-        write_tables(self.folder / state.best, tables, self._team, durable=False)
+        write_tables(self.folder / state.best, tables, self._group, durable=False)
         self._prune(state.best)
 
     def save(self, tables: Tables, state: LoopState) -> None:
-        if state.best and self._team.leads:
+        if state.best and self._group.is_leader:
             for file in (self.folder / state.best).files():
                 file.sync()
         name = self._new_name("step", state.step)
-        write_tables(self.folder / name, tables, self._team, state)
+        write_tables(self.folder / name, tables, self._group, state)
         self._kept = dict([*self._kept.items(), (name, state.best)][-CHECKPOINTS_KEPT:])
         self._prune(state.best)
 
     def _prune(self, current_best: str | None) -> None:
-        for entry in self.folder.children() if self._team.leads else ():
+        for entry in self.folder.children() if self._group.is_leader else ():
             if entry.name not in (*self._kept, *self._kept.values(), current_best):
                 (entry / INDEX).remove()
                 entry.remove()
-        self._team.gather(None)
+        self._group.barrier()
 
     def _problem(self, name: str, tables: Tables, with_optimiser: bool) -> str:
         """Load a folder, and say what any worker found wrong with it."""
@@ -99,24 +99,26 @@ class Checkpoints:
             read_tables(self.folder / name, tables, with_optimiser)
         except (Damaged, KeyError) as error:
             problem = str(error)
-        if (problem := max(self._team.gather(problem))) and self._team.leads:
+        if (problem := max(self._group.all_gather(problem))) and self._group.is_leader:
             say(f"{name} is skipped: {problem}")
         return problem
 
     def written(self) -> list[str]:
         """The checkpoints whose writing was finished, oldest first."""
-        entries = self.folder.children() if self._team.leads else ()
-        return self._team.agree([e.name for e in entries if e.name.startswith("step-") and (e / INDEX).exists()])
+        entries = self.folder.children() if self._group.is_leader else ()
+        return self._group.broadcast_object(
+            [e.name for e in entries if e.name.startswith("step-") and (e / INDEX).exists()]
+        )
 
     def restore(self, tables: Tables) -> LoopState | None:
         """Load the newest checkpoint that is whole on every worker."""
         states, written = {}, self.written()
-        for name in written if self._team.leads else ():
+        for name in written if self._group.is_leader else ():
             try:
                 states[name] = LoopState(**Arrays(self.folder / name).facts)
             except (Damaged, TypeError):
                 say(f"{name} is skipped: its {INDEX} is damaged.")
-        states = self._team.agree(states)
+        states = self._group.broadcast_object(states)
         self._kept = {name: state.best for name, state in states.items()}
         for name, state in reversed(states.items()):
             if state.best and self._problem(state.best, tables, with_optimiser=False):

@@ -5,10 +5,10 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
-from data_prep.checksums import read_checked, write_checked
 from data_prep.dataset import Dataset, read_description
-from data_prep.errors import InputError
-from data_prep.storage import Location, PathLike
+from hclbr_common.checksums import read_checked, write_checked
+from hclbr_common.errors import InputError
+from hclbr_common.storage import Location, PathLike
 from hclbr_dist.config import Config
 
 FORMAT = "hclbr-run"

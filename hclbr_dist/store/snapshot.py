@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from data_prep.dataset import DISLIKES, ends
-from data_prep.storage import Location
-from hclbr_dist.ops.lists import Lists
+from hclbr_common.storage import Location
+from hclbr_dist.ops.csr import CSR
 from hclbr_dist.store.arrays import Arrays
 
 # A bundle's or item's users are cut to this many: a fair sample, since numbers are in hash order.
@@ -18,15 +18,15 @@ MOST_USERS_LISTED = 512
 class Links(NamedTuple):
     """The sorted neighbours of every number, in each direction of each graph."""
 
-    user_bundle: Lists
-    bundle_user: Lists
-    user_item: Lists
-    item_user: Lists
-    bundle_item: Lists
-    item_bundle: Lists
+    user_bundle: CSR
+    bundle_user: CSR
+    user_item: CSR
+    item_user: CSR
+    bundle_item: CSR
+    item_bundle: CSR
 
 
-def stored_graph(arrays: Arrays, relation: str, counts: dict[str, int]) -> Lists:
+def stored_graph(arrays: Arrays, relation: str, counts: dict[str, int]) -> CSR:
     return arrays.lists(relation, *(counts[kind] for kind in ends(relation)))
 
 

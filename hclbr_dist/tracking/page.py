@@ -8,11 +8,11 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from data_prep.errors import InputError
-from data_prep.storage import Location, PathLike
-from hclbr_dist.ranking.evaluation import BAND_NAMES
-from hclbr_dist.tracking.comparison import Comparison
-from hclbr_dist.tracking.text import cell_text
+from hclbr_common.errors import InputError
+from hclbr_common.storage import Location, PathLike
+from hclbr_common.text import cell_text
+from hclbr_dist.evaluation.comparison import Comparison
+from hclbr_dist.evaluation.scoring import BAND_NAMES
 
 _TITLE = "<title>Run comparison</title>"
 _STYLE = """

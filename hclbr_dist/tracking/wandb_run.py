@@ -9,10 +9,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Literal
 
-from data_prep.progress import say
-from data_prep.storage import Location
-from data_prep.tasks import environment_defaults
-from hclbr_dist.ranking.metrics import DECIDING
+from hclbr_common.progress import say
+from hclbr_common.storage import Location
+from hclbr_common.tasks import environment_defaults
+from hclbr_dist.evaluation.metrics import DECIDING
 from hclbr_dist.store.run import Run
 
 CONNECT_SECONDS, FINISH_SECONDS = 20, 60

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from data_prep.dataset import RELATIONS, TRAINING, Dataset
-from data_prep.errors import InputError
 from data_prep.options import MAX_NODES
+from hclbr_common.errors import InputError
 from hclbr_dist.config import Config
 
 # Up to these sizes a whole-graph step is about as quick as a sampled one, and it is exact.

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Protocol
 import psutil
 
 from data_prep.dataset import Dataset
-from data_prep.errors import Diverged, InputError
-from data_prep.lock import locked
-from data_prep.progress import say
-from data_prep.storage import Location, PathLike
-from data_prep.tasks import core_count
+from hclbr_common.errors import Diverged, InputError
+from hclbr_common.lock import locked
+from hclbr_common.progress import say
+from hclbr_common.storage import Location, PathLike
+from hclbr_common.tasks import core_count
 from hclbr_dist.config import Config
 from hclbr_dist.store.run import Run
 from hclbr_dist.training.defaults import settle
@@ -69,13 +69,13 @@ class InProcess:
     def launch(self, dataset: Dataset, run: Run) -> dict[str, Any]:
         import torch
 
-        from hclbr_dist.sharding.team import Team
+        from hclbr_dist.distributed.process_group import ProcessGroup
         from hclbr_dist.training.pipeline import run_worker
 
         threads = torch.get_num_threads()
         torch.set_num_threads(run.config.threads or threads)
         try:
-            return run_worker(dataset, run, Team(device=torch.device(str(run.config.device))), self._listener)
+            return run_worker(dataset, run, ProcessGroup(device=torch.device(str(run.config.device))), self._listener)
         finally:
             torch.set_num_threads(threads)
 

@@ -6,18 +6,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from data_prep.errors import Diverged
-from data_prep.progress import Progress
+from hclbr_common.errors import Diverged
+from hclbr_common.progress import Progress
 from hclbr_dist.config import Config
+from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.distributed.tables import Tables
+from hclbr_dist.evaluation import metrics
+from hclbr_dist.evaluation.heldout import HeldOut
+from hclbr_dist.evaluation.scoring import joined
 from hclbr_dist.graph.inference import Inference
 from hclbr_dist.graph.shards import Shard
-from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.topk import top_k
-from hclbr_dist.ranking import metrics
-from hclbr_dist.ranking.evaluation import joined
-from hclbr_dist.ranking.heldout import HeldOut
-from hclbr_dist.sharding.tables import Tables
-from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.checkpoints import Checkpoints, LoopState
 from hclbr_dist.tracking.phases import Phases
 from hclbr_dist.training.stepper import Stepper
@@ -39,26 +39,28 @@ class Loop:
         validation: HeldOut,
         checkpoints: Checkpoints,
         config: Config,
-        team: Team,
+        group: ProcessGroup,
         phases: Phases,
     ) -> None:
         self.shard, self.tables, self.checkpoints = shard, tables, checkpoints
-        self.config, self.team, self.phases = config, team, phases
-        self.stepper = Stepper(shard, tables, config, team)
+        self.config, self.group, self.phases = config, group, phases
+        self.stepper = Stepper(shard, tables, config, group)
 
         # Embeddings say nothing of a user with no edges, so such users would only add noise.
         degrees = sum(shard.graphs[view].degrees[validation.users] for view in ("bundle_view", "item_view"))
-        rows = np.flatnonzero(degrees if any(team.gather(bool(np.any(degrees)))) else np.ones(len(validation.users)))
+        rows = np.flatnonzero(
+            degrees if any(group.all_gather(bool(np.any(degrees)))) else np.ones(len(validation.users))
+        )
         self._users, self._truth = validation.users[rows], validation.bundles.take(rows)
         known = shard.graphs["bundle_view"].lists.take(shard.ownership.rows_of(self._users.astype(np.int32))).packed()
-        known = Lists(known.starts, known.ends, known.values - shard.ownership.first_node["bundle"])
-        self._hidden = known.union(validation.spoiled.take(rows))
+        known = CSR(known.starts, known.ends, known.values - shard.ownership.first_node["bundle"])
+        self._hidden = known.union(validation.leaked.take(rows))
 
     def validate(self) -> dict[str, float]:
         with self.phases("validation"):
             inference = Inference(self.shard, self.tables, self.config)
             ranked, _ = top_k(inference.users(self._users), inference.bundles(), metrics.DEPTH, self._hidden)
-            return metrics.means(joined(metrics.per_user(ranked, self._truth), self.team))
+            return metrics.means(joined(metrics.per_user(ranked, self._truth), self.group))
 
     def _last_step(self, state: LoopState) -> int:
         assert self.config.epochs
@@ -71,7 +73,7 @@ class Loop:
         config, every, last = self.config, self.config.validate_every, self._last_step(state)
         assert every and config.learning_rate
         saved_step, saved_at, save_seconds = state.step, time.monotonic(), 0.0
-        with Progress("Steps", max(last, state.step), state.step, shown=self.team.leads) as progress:
+        with Progress("Steps", max(last, state.step), state.step, shown=self.group.is_leader) as progress:
             while state.step < last and state.plateaus < config.plateaus:
                 stop = min(last, *((state.step // period + 1) * period for period in (STEPS_PER_ROUND, every)))
                 progress.advance(stop - state.step)
@@ -82,7 +84,7 @@ class Loop:
                 due = waited >= config.checkpoint_seconds or (validated and waited * CHECKPOINT_SHARE >= save_seconds)
                 state.history += [row] if validated else []
                 listener(row)
-                if self.team.agree(due):
+                if self.group.broadcast_object(due):
                     save_seconds = self._save(state)
                     saved_step, saved_at = state.step, time.monotonic()
         if state.step != saved_step:

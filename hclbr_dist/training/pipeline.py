@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from data_prep.checksums import write_checked
 from data_prep.dataset import SERVING, TRAINING, Dataset, Split
-from data_prep.errors import Diverged, InputError, Pruned
 from data_prep.options import ENOUGH_USERS
-from data_prep.progress import Progress, say
+from hclbr_common.checksums import write_checked
+from hclbr_common.errors import Diverged, InputError, Pruned
+from hclbr_common.progress import Progress, say
+from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.distributed.tables import Tables
+from hclbr_dist.evaluation import metrics
+from hclbr_dist.evaluation.choosing import choose
+from hclbr_dist.evaluation.heldout import HeldOut
+from hclbr_dist.evaluation.scoring import evaluate_on, identity, joined, sampling
+from hclbr_dist.evaluation.seen import Inherited
 from hclbr_dist.graph.inference import Inference
 from hclbr_dist.graph.shards import Shard
 from hclbr_dist.ops.similarity import has_fast_bfloat16
-from hclbr_dist.ranking import metrics
 from hclbr_dist.ranking.catalogue import write_catalogue
-from hclbr_dist.ranking.choosing import choose
-from hclbr_dist.ranking.evaluation import evaluate_on, identity, joined, sampling
-from hclbr_dist.ranking.heldout import HeldOut
 from hclbr_dist.ranking.scorer import Scorer
-from hclbr_dist.ranking.seen import Inherited
 from hclbr_dist.ranking.state import State
-from hclbr_dist.sharding.tables import Tables
-from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.arrays import ArrayWriter
 from hclbr_dist.store.checkpoints import Checkpoints, LoopState, read_tables, write_tables
 from hclbr_dist.store.run import CHECKPOINTS, INHERITED, RESULTS, SCORER, Run
@@ -39,11 +39,11 @@ from hclbr_dist.training.warm_start import earlier_run, start_from
 REFIT_SHARE, SHORT_PASS_STEPS = 0.25, 500
 
 
-def run_worker(dataset: Dataset, run: Run, team: Team, listener: Listener | None = None) -> dict[str, Any]:
+def run_worker(dataset: Dataset, run: Run, group: ProcessGroup, listener: Listener | None = None) -> dict[str, Any]:
     """Returns the run's metrics. `listener` hears the training's progress, from its start if it is resumed."""
-    tracker, succeeded = Tracker(run, active=team.leads), False
+    tracker, succeeded = Tracker(run, active=group.is_leader), False
     try:
-        report = _Pipeline(dataset, run, team, tracker, listener).run()
+        report = _Pipeline(dataset, run, group, tracker, listener).run()
         succeeded = "failure" not in report
         return report
     except Pruned:
@@ -54,27 +54,29 @@ def run_worker(dataset: Dataset, run: Run, team: Team, listener: Listener | None
 
 
 class _Pipeline:
-    def __init__(self, dataset: Dataset, run: Run, team: Team, tracker: Tracker, listener: Listener | None) -> None:
-        self.dataset, self.job, self.team, self.tracker, self.listener = dataset, run, team, tracker, listener
+    def __init__(
+        self, dataset: Dataset, run: Run, group: ProcessGroup, tracker: Tracker, listener: Listener | None
+    ) -> None:
+        self.dataset, self.job, self.group, self.tracker, self.listener = dataset, run, group, tracker, listener
         config, self.phases = run.config, Phases()
-        fast = has_fast_bfloat16(team.device)
+        fast = has_fast_bfloat16(group.device)
         self.config = replace(
-            config, precision=config.precision or ("bfloat16" if all(team.gather(fast)) else "float32")
+            config, precision=config.precision or ("bfloat16" if all(group.all_gather(fast)) else "float32")
         )
-        self.checkpoints = Checkpoints(run.location / CHECKPOINTS, team)
-        resuming = bool(self.checkpoints.written()) and team.agree(Inherited.is_in(run.location))
+        self.checkpoints = Checkpoints(run.location / CHECKPOINTS, group)
+        resuming = bool(self.checkpoints.written()) and group.broadcast_object(Inherited.is_in(run.location))
         self.earlier = None if resuming else earlier_run(config)
-        self.model = run.location / team.agree(f"model-{uuid.uuid4().hex[:12]}")
+        self.model = run.location / group.broadcast_object(f"model-{uuid.uuid4().hex[:12]}")
         self.state, self.failure = LoopState(), ""
         self.earlier_scorer: Scorer | None = None
 
     def run(self) -> dict[str, Any]:
-        dataset, config, team = self.dataset, self.config, self.team
+        dataset, config, group = self.dataset, self.config, self.group
         assert config.validation_users and config.test_users
         with self.phases("loading"):
             seen = [self._inherit()] if config.init_from else []
-            validation = HeldOut.read(dataset, Split.VALIDATION, config.validation_users, team, seen)
-            test = HeldOut.read(dataset, Split.TEST, config.test_users, team, seen)
+            validation = HeldOut.read(dataset, Split.VALIDATION, config.validation_users, group, seen)
+            test = HeldOut.read(dataset, Split.TEST, config.test_users, group, seen)
         if seen and not validation.population:
             raise InputError(
                 f"init_from's run has seen every validation pair of {dataset.location}. Prepare it with "
@@ -84,12 +86,12 @@ class _Pipeline:
             raise InputError(f"No validation user of {dataset.location} was drawn. Raise validation_users.")
         if validation.scored < ENOUGH_USERS and not seen:
             self._say(f"Only {validation.scored} users have validation pairs, so what they choose is partly chance.")
-        tables = make_tables(dataset.counts, config, team) if config.has_embeddings else None
+        tables = make_tables(dataset.counts, config, group) if config.has_embeddings else None
         inference = self._train(tables, validation) if tables else None
         with self.phases("evaluation"):
-            write_catalogue(self.model, dataset, config, team)
+            write_catalogue(self.model, dataset, config, group)
             scored_users = np.union1d(validation.users, test.users)
-            write_snapshot(self.model / "evaluation", dataset, TRAINING, team, inference, scored_users)
+            write_snapshot(self.model / "evaluation", dataset, TRAINING, group, inference, scored_users)
         del inference
         report = self._evaluate(validation, test)
         self._serve(tables)
@@ -104,19 +106,19 @@ class _Pipeline:
             "seconds": dict(self.phases.seconds) | {"training": state.train_seconds},
             "history": state.history,
         } | ({"failure": self.failure} if self.failure else {})
-        if team.leads:
+        if group.is_leader:
             self.job.publish(self.model, report)
             vectors = [file for file in (self.model / "serving").files() if file.name.startswith("bundle_vectors")]
             self.tracker.summarise(report, [self.model / SCORER, *vectors])
-        team.gather(None)
+        group.barrier()
         return report
 
     def _inherit(self) -> Inherited:
         """The RUN keeps these pairs for resuming, and the model for whoever scores it or starts from it."""
         place = self.job.location
         if self.earlier:
-            Inherited.write(place, self.earlier, self.dataset, self.team)
-        for file in (place / INHERITED).files() if self.team.leads else ():
+            Inherited.write(place, self.earlier, self.dataset, self.group)
+        for file in (place / INHERITED).files() if self.group.is_leader else ():
             file.copy_to(copy := self.model / INHERITED / file.name)
             copy.sync()
         inherited = Inherited(place, self.dataset.counts)
@@ -124,12 +126,12 @@ class _Pipeline:
         return inherited
 
     def _say(self, message: str) -> None:
-        if self.team.leads:
+        if self.group.is_leader:
             say(message)
 
     def _shard(self, splits: tuple[Split, ...]) -> Shard:
         with self.phases("loading"):
-            return Shard.for_plan(self.config.plan, self.dataset, splits, self.team)
+            return Shard.for_plan(self.config.plan, self.dataset, splits, self.group)
 
     def _hear(self, row: dict[str, float]) -> None:
         self.tracker.log(row)
@@ -154,7 +156,7 @@ class _Pipeline:
                 if self.earlier:
                     start_from(self.earlier, self.dataset, shard, tables, self.config)
         try:
-            Loop(shard, tables, validation, checkpoints, self.config, self.team, self.phases).run(
+            Loop(shard, tables, validation, checkpoints, self.config, self.group, self.phases).run(
                 self.state, self._hear
             )
         except Diverged as error:
@@ -167,19 +169,19 @@ class _Pipeline:
         return Inference(shard, tables, self.config)
 
     def _evaluate(self, validation: HeldOut, test: HeldOut) -> dict[str, Any]:
-        team, state = self.team, State(self.model, "evaluation", self.config)
+        group, state = self.group, State(self.model, "evaluation", self.config)
         self._say("Fitting the reranker and scoring" if self.config.rerank else "Scoring")
         with self.phases("reranker" if self.config.rerank else "evaluation"):
-            scorer, lists, choices = choose(state, validation, team, self.earlier_scorer)
+            scorer, lists, choices = choose(state, validation, group, self.earlier_scorer)
         with self.phases("evaluation"):
-            on_validation = joined(metrics.per_user(lists, validation.bundles), team)
-            results = evaluate_on(state, scorer, test.audience(state), test.bundles, team)
-            writer = ArrayWriter(self.model / RESULTS, team)
+            on_validation = joined(metrics.per_user(lists, validation.bundles), group)
+            results = evaluate_on(state, scorer, test.audience(state), test.bundles, group)
+            writer = ArrayWriter(self.model / RESULTS, group)
             for method, values in results.per_user.items():
                 writer.add_once(method, values)
-            writer.add_once("pairs", pairs := joined(test.pairs(), team))
+            writer.add_once("pairs", pairs := joined(test.pairs(), group))
             writer.finish()
-        if team.leads:
+        if group.is_leader:
             write_checked(self.model / SCORER, asdict(scorer))
         return (
             {"validation": metrics.means(on_validation)}
@@ -209,17 +211,17 @@ class _Pipeline:
             inference = Inference(shard, tables, self.config)
         with self.phases("serving state"):
             if tables:
-                write_tables(self.model / "tables", tables, self.team)
-            write_snapshot(self.model / "serving", self.dataset, SERVING, self.team, inference)
+                write_tables(self.model / "tables", tables, self.group)
+            write_snapshot(self.model / "serving", self.dataset, SERVING, self.group, inference)
 
     def _refit(self, shard: Shard, tables: Tables) -> None:
         assert self.config.learning_rate and self.state.best
-        stepper = Stepper(shard, tables, self.config, self.team)
+        stepper = Stepper(shard, tables, self.config, self.group)
         per_step = stepper.pairs_per_step
         short_pass = min(stepper.pair_count / per_step, SHORT_PASS_STEPS, self.state.best_step)
         steps = math.ceil(max(REFIT_SHARE * self.state.best_pairs_seen / per_step, short_pass))
         tables.reset_optimiser()
-        with Progress("Refit", steps, shown=self.team.leads) as progress:
+        with Progress("Refit", steps, shown=self.group.is_leader) as progress:
             for first in range(0, steps, STEPS_PER_ROUND):
                 some = range(first, min(first + STEPS_PER_ROUND, steps))
                 losses = stepper.run(some, first * per_step, self.config.learning_rate * RATE_CUT)

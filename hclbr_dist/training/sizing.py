@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from data_prep.dataset import RELATIONS, Dataset
-from data_prep.errors import InputError
+from hclbr_common.errors import InputError
 from hclbr_dist.config import Config
 
 # Python, torch, DGL and the buffers of a step, slabs and the reranker's examples.

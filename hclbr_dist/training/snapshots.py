@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from data_prep.dataset import DISLIKES, Dataset, Split, ends, share
-from data_prep.storage import Location
+from hclbr_common.storage import Location
+from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.inference import Inference
 from hclbr_dist.graph.shards import read_lists
-from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.arrays import ArrayWriter
 from hclbr_dist.store.snapshot import MOST_USERS_LISTED, Links
 
@@ -17,40 +17,40 @@ RECENT_SHARE = 0.15
 USERS_DATING_RECENT = 100_000
 
 
-def write_links(writer: ArrayWriter, dataset: Dataset, splits: Sequence[Split], team: Team) -> None:
+def write_links(writer: ArrayWriter, dataset: Dataset, splits: Sequence[Split], group: ProcessGroup) -> None:
     for relation in Links._fields:
         source, target = ends(relation)
-        own = share(dataset.counts[source], team.rank, team.size)
+        own = share(dataset.counts[source], group.rank, group.size)
         lists = read_lists(dataset, relation, own, splits)
         if target == "user":
             writer.add(f"{source}_popularity", lists.lengths.astype(np.float32))
             lists = lists._replace(ends=np.minimum(lists.ends, lists.starts + MOST_USERS_LISTED))
         writer.add_lists(relation, lists)
     for relation in (name for name in DISLIKES if name in dataset.manifest["edges"]):
-        users = share(dataset.counts["user"], team.rank, team.size)
+        users = share(dataset.counts["user"], group.rank, group.size)
         writer.add_lists(relation, read_lists(dataset, relation, users, splits))
     if dataset.manifest["dated"]:
-        writer.add_once("recent_popularity", _recent_popularity(dataset, splits, team))
+        writer.add_once("recent_popularity", _recent_popularity(dataset, splits, group))
 
 
-def _recent_popularity(dataset: Dataset, splits: Sequence[Split], team: Team) -> np.ndarray:
+def _recent_popularity(dataset: Dataset, splits: Sequence[Split], group: ProcessGroup) -> np.ndarray:
     """Each bundle's count among the newest pairs."""
     counts, users = np.zeros(dataset.counts["bundle"], np.float32), dataset.counts["user"]
     sample = dataset.edge_chunks("user_bundle", range(min(users, USERS_DATING_RECENT)), splits, ["timestamp"])
-    moments = np.concatenate([np.empty(0, "datetime64[us]"), *(chunk["timestamp"] for chunk in sample)])
-    if len(moments := np.sort(moments[~np.isnat(moments)])):
-        since = moments[int(len(moments) * (1 - RECENT_SHARE))]
+    timestamps = np.concatenate([np.empty(0, "datetime64[us]"), *(chunk["timestamp"] for chunk in sample)])
+    if len(timestamps := np.sort(timestamps[~np.isnat(timestamps)])):
+        since = timestamps[int(len(timestamps) * (1 - RECENT_SHARE))]
         for chunk in dataset.edge_chunks(
-            "user_bundle", share(users, team.rank, team.size), splits, ["target", "timestamp"]
+            "user_bundle", share(users, group.rank, group.size), splits, ["target", "timestamp"]
         ):
             np.add.at(counts, chunk["target"][chunk["timestamp"] >= since], np.float32(1))
-    return team.sum(counts)
+    return group.all_reduce(counts)
 
 
-def write_vectors(writer: ArrayWriter, inference: Inference, team: Team, users: np.ndarray) -> None:
+def write_vectors(writer: ArrayWriter, inference: Inference, group: ProcessGroup, users: np.ndarray) -> None:
     """`users` are this worker's, in order. Every worker makes the same number of passes."""
     writer.add_once("bundle_vectors", inference.bundles().cpu().numpy())
-    most = max(team.gather(len(users)))
+    most = max(group.all_gather(len(users)))
     for first in range(0, max(most, 1), USERS_AT_ONCE):
         writer.add("user_vectors", inference.users(users[first : first + USERS_AT_ONCE]).cpu().numpy())
 
@@ -59,15 +59,15 @@ def write_snapshot(
     folder: Location,
     dataset: Dataset,
     splits: Sequence[Split],
-    team: Team,
+    group: ProcessGroup,
     inference: Inference | None,
     only_users: np.ndarray | None = None,
 ) -> None:
-    writer = ArrayWriter(folder, team)
-    write_links(writer, dataset, splits, team)
+    writer = ArrayWriter(folder, group)
+    write_links(writer, dataset, splits, group)
     if inference:
-        own = share(dataset.counts["user"], team.rank, team.size)
-        write_vectors(writer, inference, team, np.arange(own.start, own.stop) if only_users is None else only_users)
+        own = share(dataset.counts["user"], group.rank, group.size)
+        write_vectors(writer, inference, group, np.arange(own.start, own.stop) if only_users is None else only_users)
         if only_users is not None:
             writer.add("users_with_vectors", only_users)
         elif inference.has_items:

@@ -1,4 +1,4 @@
-"""Training steps, one after another, on one worker of a team."""
+"""Training steps, one after another, on one worker of a group."""
 
 import gc
 import time
@@ -11,16 +11,16 @@ from torch.cuda import make_graphed_callables
 
 from data_prep.dataset import TRAINING, Dataset
 from hclbr_dist.config import Config
+from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.distributed.tables import ReplicatedTables, ShardedTables, Tables
 from hclbr_dist.graph.batches import Batches
 from hclbr_dist.graph.dgl_import import planning_thread
 from hclbr_dist.graph.planner import Planner, Step
 from hclbr_dist.graph.resident import ResidentSteps
 from hclbr_dist.graph.shards import Shard
-from hclbr_dist.model.losses import loss_terms, total_loss
-from hclbr_dist.model.views import views
+from hclbr_dist.models.losses import loss_terms, total_loss
+from hclbr_dist.models.views import views
 from hclbr_dist.ops.rows import Rows, has_kernels
-from hclbr_dist.sharding.tables import ReplicatedTables, ShardedTables, Tables
-from hclbr_dist.sharding.team import Team
 
 # Steps are stuck once they have taken this long, and this many times as long as the last ones did.
 STUCK_SECONDS, STUCK_SLOWDOWN = 90, 5
@@ -28,23 +28,23 @@ STUCK_SECONDS, STUCK_SLOWDOWN = 90, 5
 FIRST_STEP_SECONDS = 30.0
 
 
-def make_tables(counts: dict[str, int], config: Config, team: Team) -> Tables:
+def make_tables(counts: dict[str, int], config: Config, group: ProcessGroup) -> Tables:
     if config.tables == "replicated":
-        return ReplicatedTables(counts, config.embedding_size, team)
-    return ShardedTables(counts, config.embedding_size, team, getattr(torch, str(config.precision)))
+        return ReplicatedTables(counts, config.embedding_size, group)
+    return ShardedTables(counts, config.embedding_size, group, getattr(torch, str(config.precision)))
 
 
 class Stepper:
-    def __init__(self, shard: Shard, tables: Tables, config: Config, team: Team) -> None:
-        self._tables, self._config, self._team = tables, config, team
-        self.batches = Batches(shard, config, team)
-        self.planner = Planner(shard, tables, config, team.with_own_group() if config.plan == "sampled" else team)
+    def __init__(self, shard: Shard, tables: Tables, config: Config, group: ProcessGroup) -> None:
+        self._tables, self._config, self._group = tables, config, group
+        self.batches = Batches(shard, config, group)
+        self.planner = Planner(shard, tables, config, group.with_own_group() if config.plan == "sampled" else group)
         self._step_seconds = FIRST_STEP_SECONDS
-        self.pairs_per_step = config.batch_size * team.size
+        self.pairs_per_step = config.batch_size * group.size
         self.pair_count = int(shard.graphs["bundle_view"].degrees[: shard.ownership.counts["user"]].sum())
         self._resident = None
-        if config.plan == "full" and not has_kernels(team.device):
-            self._resident = ResidentSteps(shard, self.batches, config, team)
+        if config.plan == "full" and not has_kernels(group.device):
+            self._resident = ResidentSteps(shard, self.batches, config, group)
         self._names: list[str] = []
         self._replay: Any = None
 
@@ -55,7 +55,7 @@ class Stepper:
         return torch.stack([*terms.values(), total_loss(terms, self._config)])
 
     def _differentiate(self, step: Step) -> Tensor:
-        if self._resident and self._config.cuda_graphs and self._team.device.type == "cuda" and not self._replay:
+        if self._resident and self._config.cuda_graphs and self._group.device.type == "cuda" and not self._replay:
             # Every resident step is this one, refilled, and the table shares its memory with this argument.
             table = self._tables.values.detach().requires_grad_()
             # An earlier graph lies in a reference cycle, and freeing it during a capture would break that.
@@ -90,7 +90,7 @@ class Stepper:
             resident = self._resident
             yield from resident.steps(steps, pairs_seen, [*map(epoch_of, steps)]) if resident else map(plan, steps)
             return
-        if self._team.device.type == "cpu" and torch.get_num_threads() == 1:
+        if self._group.device.type == "cpu" and torch.get_num_threads() == 1:
             # With one core there is nothing to overlap, and switching costs.
             yield from (planning_thread().submit(plan, step).result() for step in steps)
             return
@@ -113,14 +113,14 @@ class Stepper:
     def run(self, steps: range, pairs_seen: int, rate: float) -> dict[str, float]:
         """Take some steps, and wait for each loss term's mean over them and over the workers."""
         started = time.monotonic()
-        with self._team.deadline(max(STUCK_SECONDS, STUCK_SLOWDOWN * self._step_seconds * len(steps))):
-            means = self._team.sum(self.take(steps, pairs_seen, rate).cpu().numpy()) / self._team.size
+        with self._group.deadline(max(STUCK_SECONDS, STUCK_SLOWDOWN * self._step_seconds * len(steps))):
+            means = self._group.all_reduce(self.take(steps, pairs_seen, rate).cpu().numpy()) / self._group.size
         self._step_seconds = (time.monotonic() - started) / len(steps)
         return dict(zip(self._names, means.tolist(), strict=True))
 
 
-def untrained(dataset: Dataset, config: Config, team: Team) -> tuple[Shard, Tables, Stepper]:
+def untrained(dataset: Dataset, config: Config, group: ProcessGroup) -> tuple[Shard, Tables, Stepper]:
     """A worker's training graphs and first tables, ready to take steps outside a run."""
-    shard, tables = Shard.for_plan(config.plan, dataset, TRAINING, team), make_tables(dataset.counts, config, team)
+    shard, tables = Shard.for_plan(config.plan, dataset, TRAINING, group), make_tables(dataset.counts, config, group)
     tables.initialise(config.seed)
-    return shard, tables, Stepper(shard, tables, config, team)
+    return shard, tables, Stepper(shard, tables, config, group)

@@ -4,14 +4,14 @@ import numpy as np
 import torch
 
 from data_prep.dataset import KINDS, Dataset
-from data_prep.errors import InputError
-from data_prep.hashing import uniform
 from data_prep.idmap import UNKNOWN
+from hclbr_common.errors import InputError
+from hclbr_common.hashing import uniform
 from hclbr_dist.config import Config
+from hclbr_dist.distributed.tables import Tables
 from hclbr_dist.graph.inference import Inference
 from hclbr_dist.graph.shards import Shard
 from hclbr_dist.ranking.catalogue import Catalogue
-from hclbr_dist.sharding.tables import Tables
 from hclbr_dist.store.arrays import Arrays
 from hclbr_dist.store.run import Run
 
@@ -62,7 +62,7 @@ def _predict_new_rows(kind: str, is_new: np.ndarray, shard: Shard, tables: Table
 
     The prediction is added to the random start, which keeps IDs with the same neighbours apart.
     """
-    team, held, own = shard.ownership.team, tables.ownership.numbers(kind), shard.ownership.numbers(kind)
+    group, held, own = shard.ownership.group, tables.ownership.numbers(kind), shard.ownership.numbers(kind)
     # Replicated tables hold more rows than a sampled plan's worker has neighbours for.
     values, is_new = tables.values[tables.ownership.rows(kind)], is_new[own.start - held.start :][: len(own)]
 
@@ -75,17 +75,17 @@ def _predict_new_rows(kind: str, is_new: np.ndarray, shard: Shard, tables: Table
         return np.hstack(columns)
 
     new, known = np.flatnonzero(is_new), np.flatnonzero(~is_new)
-    if not (most_new := max(team.gather(len(new)))):
+    if not (most_new := max(group.all_gather(len(new)))):
         return
     # Well-connected rows are few and long, and matter most, so they are all among the examples.
     degrees = shard.graphs[NEIGHBOURS[kind][0][0]].degrees[shard.ownership.nodes(kind)][known]
     chances = np.sqrt(1.0 + degrees)
-    known = known[uniform(known + own.start) * sum(team.gather(chances.sum())) < ROWS_FITTED * chances]
+    known = known[uniform(known + own.start) * sum(group.all_gather(chances.sum())) < ROWS_FITTED * chances]
     inputs, targets = features(known).astype(np.float64), values[known + own.start - held.start].cpu().numpy()
-    normal = team.sum(inputs.T @ inputs) + RIDGE * np.eye(inputs.shape[1])
-    weights = np.linalg.solve(normal, team.sum(inputs.T @ targets)).astype(np.float32)
+    normal = group.all_reduce(inputs.T @ inputs) + RIDGE * np.eye(inputs.shape[1])
+    weights = np.linalg.solve(normal, group.all_reduce(inputs.T @ targets)).astype(np.float32)
     for first in range(0, most_new, ROWS_AT_ONCE):
         part = new[first : first + ROWS_AT_ONCE]
         predicted = [(part + own.start, features(part) @ weights)]
-        for numbers, rows in team.gather(predicted[0]) if tables.ownership.team.size < team.size else predicted:
+        for numbers, rows in group.all_gather(predicted[0]) if tables.ownership.group.size < group.size else predicted:
             values[numbers - held.start] += torch.from_numpy(rows).to(tables.device)

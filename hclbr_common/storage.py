@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
-from data_prep.errors import InputError
+from hclbr_common.errors import InputError
 
 
 @dataclass(frozen=True)

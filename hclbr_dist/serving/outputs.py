@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from data_prep.errors import InputError
-from data_prep.progress import say
-from data_prep.storage import Location
+from hclbr_common.errors import InputError
+from hclbr_common.progress import say
+from hclbr_common.storage import Location
 
 _DELIMITERS = {"csv": ",", "tsv": "\t"}
 _CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd"}

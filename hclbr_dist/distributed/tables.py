@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from data_prep.dataset import KINDS
+from hclbr_dist.distributed.ownership import Ownership, Route
+from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.ops.aggregate import Block
+from hclbr_dist.ops.csr import CSR, distinct, key_of
 from hclbr_dist.ops.device_blocks import Bags
-from hclbr_dist.ops.lists import Lists, distinct, key_of
 from hclbr_dist.ops.rows import Indices, Rows, Workspace, as_tensor, has_kernels, take, upload, zeros
 from hclbr_dist.ops.updates import adam, update_rows, update_rows_with_torch
-from hclbr_dist.sharding.ownership import Ownership, Route
-from hclbr_dist.sharding.team import Team
 
 ROWS_PER_SEED = 4096
 # Takes the rows that a step reads, and returns its loss.
@@ -29,7 +29,7 @@ class Tables(ABC):
     """The user, bundle and item tables as one matrix, whose rows `ownership` describes."""
 
     def __init__(self, ownership: Ownership, width: int, state_widths: dict[str, int]) -> None:
-        self.ownership, self.device = ownership, ownership.team.device
+        self.ownership, self.device = ownership, ownership.group.device
         self.values = self._zeros(width)
         self.state = {name: self._zeros(columns) for name, columns in state_widths.items()}
         self.workspace = Workspace()
@@ -53,7 +53,7 @@ class Tables(ABC):
             state.zero_()
 
     @abstractmethod
-    def locate(self, nodes: list[np.ndarray], team: Team) -> tuple[list[np.ndarray], np.ndarray | None, Any]:
+    def locate(self, nodes: list[np.ndarray], group: ProcessGroup) -> tuple[list[np.ndarray], np.ndarray | None, Any]:
         """Plan a step that reads `nodes`, without touching a row, so that it can be done ahead.
 
         Returns where each node will be among the step's rows, those rows' nodes (None if they are simply
@@ -85,15 +85,15 @@ class _Table(nn.Module):
 class ReplicatedTables(Tables):
     """Whole on every worker, under DistributedDataParallel, with Adam."""
 
-    def __init__(self, counts: dict[str, int], width: int, team: Team) -> None:
-        super().__init__(Ownership(counts, team.alone()), width, {"first_moment": width, "second_moment": width})
+    def __init__(self, counts: dict[str, int], width: int, group: ProcessGroup) -> None:
+        super().__init__(Ownership(counts, group.alone()), width, {"first_moment": width, "second_moment": width})
         self._table = _Table(self.values, self._zeros(width) if has_kernels(self.device) else None, self.workspace)
         self._model: nn.Module = self._table
-        if team.size > 1:
+        if group.size > 1:
             # Every worker draws or loads the same values.
             self._model = nn.parallel.DistributedDataParallel(self._table, init_sync=False)
 
-    def locate(self, nodes: list[np.ndarray], team: Team) -> tuple[list[np.ndarray], None, None]:
+    def locate(self, nodes: list[np.ndarray], group: ProcessGroup) -> tuple[list[np.ndarray], None, None]:
         return nodes, None, None
 
     def differentiate(self, ticket: None, loss_of: LossOf) -> None:
@@ -124,26 +124,26 @@ class Ticket:
 class ShardedTables(Tables):
     """Split by row. Only the rows that a step touches travel, and only they are updated."""
 
-    def __init__(self, counts: dict[str, int], width: int, team: Team, in_transit: torch.dtype) -> None:
-        super().__init__(Ownership(counts, team), width, {"row_moment": 2})
+    def __init__(self, counts: dict[str, int], width: int, group: ProcessGroup, in_transit: torch.dtype) -> None:
+        super().__init__(Ownership(counts, group), width, {"row_moment": 2})
         self._in_transit = in_transit
         self.gradients = torch.empty(0)
 
-    def locate(self, nodes: list[np.ndarray], team: Team) -> tuple[list[np.ndarray], np.ndarray, Ticket]:
+    def locate(self, nodes: list[np.ndarray], group: ProcessGroup) -> tuple[list[np.ndarray], np.ndarray, Ticket]:
         wanted, positions = distinct(np.concatenate(nodes), self.ownership.node_count)
-        route = Route(self.ownership, wanted, team)
+        route = Route(self.ownership, wanted, group)
         asked = self.ownership.rows_of(route.send(wanted))
         touched, requests = asked, Block.picking(np.arange(len(asked), dtype=np.int32)).lists
-        if team.size > 1:
+        if group.size > 1:
             positions, wanted = route.places[positions], wanted[route.order]
             # Each worker's rows come sorted, and a stable sort merges sorted runs.
             order = np.argsort(asked, kind="stable").astype(np.int32)
             starts = np.flatnonzero(np.diff(asked[order], prepend=-1, append=-1)).astype(np.int32)
-            touched, requests = asked[order[starts[:-1]]], Lists.from_offsets(starts, order)
+            touched, requests = asked[order[starts[:-1]]], CSR.from_offsets(starts, order)
         located = np.split(positions, np.cumsum([len(part) for part in nodes[:-1]]))
         return located, wanted, self._ticket(route, asked, touched, requests)
 
-    def _ticket(self, route: Route, asked: np.ndarray, touched: np.ndarray, requests: Lists) -> Ticket:
+    def _ticket(self, route: Route, asked: np.ndarray, touched: np.ndarray, requests: CSR) -> Ticket:
         device, matrices = self.device, (self.values, self.state["row_moment"])
         if has_kernels(device):
             return Ticket(route, asked, partial(update_rows, *matrices, touched, requests))
@@ -158,7 +158,7 @@ class ShardedTables(Tables):
 
     def differentiate(self, ticket: Ticket, loss_of: LossOf) -> None:
         self.workspace.reset()
-        route, workers = ticket.route, self.ownership.team.size
+        route, workers = ticket.route, self.ownership.group.size
         values, gradients = self._buffer(route.buffer_rows), self._buffer(route.buffer_rows)
         (rows, answers), (gradient, self.gradients) = route.sides(values), route.sides(gradients)
         if has_kernels(self.device):
@@ -177,4 +177,4 @@ class ShardedTables(Tables):
         return torch.zeros_like(self.values).index_add_(0, as_tensor(ticket.asked, self.device), self.gradients.float())
 
     def update(self, ticket: Ticket, step: int, rate: float, decay: float) -> None:
-        ticket.update(self.gradients, rate, decay / self.ownership.team.size)
+        ticket.update(self.gradients, rate, decay / self.ownership.group.size)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from data_prep.sets import among
-from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ops.csr import CSR
+from hclbr_dist.ops.topk import hits
 
 CUTOFFS = (5, 10, 20, 40)
 DEPTH = max(CUTOFFS)
@@ -12,12 +12,7 @@ DECIDING = "ndcg@20"
 _DISCOUNTS = 1 / np.log2(np.arange(DEPTH) + 2)
 
 
-def hits(ranked: np.ndarray, held_out: Lists) -> np.ndarray:
-    """Which of each user's ranked bundles are among their sorted held-out ones."""
-    return among(np.arange(len(ranked))[:, None] << 32 | ranked, held_out.keys())
-
-
-def per_user(ranked: np.ndarray, held_out: Lists) -> np.ndarray:
+def per_user(ranked: np.ndarray, held_out: CSR) -> np.ndarray:
     """A row for each user, who must have something held out, and a column for each of NAMES."""
     found, sizes, last = hits(ranked[:, :DEPTH], held_out), held_out.lengths[:, None], np.array(CUTOFFS) - 1
     ideal = _DISCOUNTS.cumsum()[np.minimum(last, sizes - 1)]

@@ -1,4 +1,4 @@
-"""The workers of a job, and what they can do together. A team of one needs no process group."""
+"""The workers of a job, and what they can do together. A group of one needs no torch.distributed."""
 
 import faulthandler
 import os
@@ -30,31 +30,31 @@ def _calm_gloo_threads() -> None:
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")
     # The Gloo group that carries host values. Rows go through the default group, which suits the device.
-    group: Any = None
+    gloo: Any = None
 
     @classmethod
-    def joined(cls, device: torch.device) -> "Team":
-        """The team of this process's default group."""
+    def joined(cls, device: torch.device) -> "ProcessGroup":
+        """The group of this process's default group."""
         return cls(dist.get_rank(), dist.get_world_size(), device).with_own_group()
 
-    def with_own_group(self) -> "Team":
+    def with_own_group(self) -> "ProcessGroup":
         """The same workers, for a thread whose host exchanges must not interleave with this one's."""
         group = dist.new_group(backend="gloo", timeout=timedelta(seconds=COLLECTIVE_SECONDS)) if self.size > 1 else None
         if group:
             _calm_gloo_threads()
-        return Team(self.rank, self.size, self.device, group)
+        return ProcessGroup(self.rank, self.size, self.device, group)
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
-    def alone(self) -> "Team":
-        return Team(device=self.device)
+    def alone(self) -> "ProcessGroup":
+        return ProcessGroup(device=self.device)
 
     @contextmanager
     def deadline(self, seconds: float) -> Iterator[None]:
@@ -67,21 +67,24 @@ class Team:
             if self.size > 1:
                 faulthandler.cancel_dump_traceback_later()
 
-    def gather(self, value: T) -> list[T]:
-        """Every worker's small value, in rank order. It is also a barrier."""
+    def all_gather(self, value: T) -> list[T]:
+        """Every worker's small value, in rank order."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.group)
+            dist.all_gather_object(values, value, group=self.gloo)
         return values
 
-    def agree(self, value: T) -> T:
-        """The leader's value."""
-        return self.gather(value)[0]
+    def barrier(self) -> None:
+        self.all_gather(None)
 
-    def sum(self, values: np.ndarray) -> np.ndarray:
+    def broadcast_object(self, value: T) -> T:
+        """The leader's value."""
+        return self.all_gather(value)[0]
+
+    def all_reduce(self, values: np.ndarray) -> np.ndarray:
         """Add up an array over the workers, in place."""
         if self.size > 1:
-            dist.all_reduce(torch.from_numpy(values), group=self.group)
+            dist.all_reduce(torch.from_numpy(values), group=self.gloo)
         return values
 
     def broadcast(self, rows: Tensor, owner: int) -> None:
@@ -90,7 +93,7 @@ class Team:
 
     def swap(self, outgoing: dict[int, Tensor], incoming: dict[int, Tensor], of_rows: bool = False) -> None:
         """Send each other worker its tensor, and fill one from each. all_to_all would also copy its own part."""
-        group, others = None if of_rows else self.group, [rank for rank in range(self.size) if rank != self.rank]
+        group, others = None if of_rows else self.gloo, [rank for rank in range(self.size) if rank != self.rank]
         transfers = [dist.P2POp(dist.irecv, incoming[rank], rank, group) for rank in others]
         transfers += [dist.P2POp(dist.isend, outgoing[rank], rank, group) for rank in others]
         for transfer in dist.batch_isend_irecv(transfers) if others else ():

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_prep.errors import InputError
 from data_prep.reading.amounts import as_counts
 from data_prep.reading.files import format_of
 from data_prep.reading.id_lists import as_id_table, read_id_file, text_ids
 from data_prep.reading.timestamps import DAY, MICROSECONDS, parse_timestamp
-from data_prep.storage import Location
+from hclbr_common.errors import InputError
+from hclbr_common.storage import Location
 from hclbr_dist.config import RecommendOptions
 from hclbr_dist.ranking.catalogue import Catalogue
 
@@ -104,13 +104,7 @@ def on_offer(catalogue: Catalogue, options: RecommendOptions) -> Offered:
             allowed &= ~(now > end) | (end == now // DAY * DAY)
         unavailable = int(before - np.count_nonzero(allowed))
     if options.beta:
-        needed(catalogue, "profit", "--beta")
+        catalogue.needed("profit", "--beta")
     if options.budget is not None:
-        allowed &= needed(catalogue, "price", "--budget") <= options.budget
+        allowed &= catalogue.needed("price", "--budget") <= options.budget
     return Offered(allowed, unavailable)
-
-
-def needed(catalogue: Catalogue, attribute: str, by: str) -> np.ndarray:
-    if (values := catalogue.values("bundle", attribute)) is None:
-        raise InputError(f"{by} needs a {attribute} column in the bundles table, and this run had none.")
-    return values

@@ -7,25 +7,23 @@ from typing import Any
 import numpy as np
 
 from data_prep.dataset import KINDS, TRAINING, Dataset, Split, ends
-from data_prep.errors import InputError
 from data_prep.generations import held_dataset
 from data_prep.idmap import UNKNOWN
-from data_prep.progress import say
-from data_prep.storage import PathLike
+from hclbr_common.errors import InputError
+from hclbr_common.progress import say
+from hclbr_common.storage import PathLike
+from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.evaluation.heldout import HeldOut, Seen
+from hclbr_dist.evaluation.scoring import SERVED, Results, evaluate_on, identity, sampling
+from hclbr_dist.evaluation.seen import Inherited, SeenPairs
 from hclbr_dist.graph.shards import read_lists
-from hclbr_dist.ops.lists import Lists
-from hclbr_dist.ops.topk import NOTHING
-from hclbr_dist.ranking import metrics
+from hclbr_dist.ops.csr import CSR
+from hclbr_dist.ops.topk import NOTHING, hits
 from hclbr_dist.ranking.audience import Audience
-from hclbr_dist.ranking.evaluation import SERVED, Results, evaluate_on, identity, sampling
-from hclbr_dist.ranking.filters import needed
-from hclbr_dist.ranking.heldout import HeldOut, Seen
-from hclbr_dist.ranking.recommender import Recommender
-from hclbr_dist.ranking.seen import Inherited, SeenPairs
-from hclbr_dist.ranking.simple import POOL
-from hclbr_dist.ranking.state import Shelf, State
+from hclbr_dist.ranking.scorer import Scorer
+from hclbr_dist.ranking.simple import SHORTLIST
+from hclbr_dist.ranking.state import CandidatePool, State
 from hclbr_dist.ranking.strategy import choose_offer
-from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.arrays import Arrays
 from hclbr_dist.store.run import RESULTS, Run
 
@@ -58,7 +56,7 @@ def score_together(runs: Sequence[Run], dataset: Dataset) -> list[Results]:
         Inherited(run.model_folder, dataset.counts) if run in own else SeenPairs(run, dataset) for run in runs
     ]
     most = min(run.config.test_users or 1 for run in runs)
-    test = HeldOut.read(dataset, Split.TEST, most, Team(), seen)
+    test = HeldOut.read(dataset, Split.TEST, most, ProcessGroup(), seen)
     for run in own:
         # It has vectors only for the users that it scored.
         test = test.within(Arrays(run.model_folder / RESULTS).whole("pairs"))
@@ -66,12 +64,11 @@ def score_together(runs: Sequence[Run], dataset: Dataset) -> list[Results]:
         raise InputError(f"{dataset.location} has no test pair that these runs have not trained on. Bring newer data.")
     results = []
     for run in runs:
-        recommender = Recommender(run, "evaluation" if run in own else "serving")
-        state = recommender.state
+        state = State(run.model_folder, "evaluation" if run in own else "serving", run.config)
         state, audience, truth = (
-            (state, test.audience(state), test.bundles) if run in own else _translated(recommender, dataset, test)
+            (state, test.audience(state), test.bundles) if run in own else _translated(run, state, dataset, test)
         )
-        result = evaluate_on(state, recommender.scorer, audience, truth, Team())
+        result = evaluate_on(state, Scorer.of(run), audience, truth, ProcessGroup())
         result.report |= {
             "users": {"test": sampling(test, result.per_user[SERVED])},
             "test_set": identity(dataset.fingerprint, test.pairs()),
@@ -83,23 +80,23 @@ def score_together(runs: Sequence[Run], dataset: Dataset) -> list[Results]:
 def head_start(run: Run, dataset: Dataset) -> float:
     """The share of the dataset's validation pairs that a run of other data has trained on."""
     most = run.config.validation_users or 1
-    validation = HeldOut.read(dataset, Split.VALIDATION, most, Team())
+    validation = HeldOut.read(dataset, Split.VALIDATION, most, ProcessGroup())
     unseen = validation.bundles.without(SeenPairs(run, dataset)(validation.users))
     return 1 - len(unseen.values) / len(validation.bundles.values) if validation.scored else 0.0
 
 
-def _translated(recommender: Recommender, dataset: Dataset, test: HeldOut) -> tuple[State, Audience, Lists]:
+def _translated(run: Run, state: State, dataset: Dataset, test: HeldOut) -> tuple[State, Audience, CSR]:
     """The test in a run's own numbers. What is new to it comes in as it would when serving."""
-    state, catalogue = recommender.state, recommender.catalogue
+    catalogue = state.catalogue
     wanted = {"user": test.users} | {kind: np.arange(dataset.counts[kind]) for kind in KINDS[1:]}
     theirs = {kind: catalogue.ids[kind].numbers_from(dataset.id_map(kind), numbers) for kind, numbers in wanted.items()}
 
     new_shares = {kind: float(np.mean(numbers == UNKNOWN)) for kind, numbers in theirs.items() if len(numbers)}
     if new_shares["bundle"] > MOSTLY_NEW:
         listed = ", ".join(f"{share:.0%} of the {kind}s" for kind, share in new_shares.items())
-        say(f"{listed} in {dataset.location} are new to {recommender.run.location}. Is it the same catalogue?")
+        say(f"{listed} in {dataset.location} are new to {run.location}. Is it the same catalogue?")
 
-    def training(relation: str, sources: np.ndarray) -> Lists:
+    def training(relation: str, sources: np.ndarray) -> CSR:
         source, target = ends(relation)
         return (
             read_lists(dataset, relation, range(dataset.counts[source]), TRAINING)
@@ -115,32 +112,28 @@ def _translated(recommender: Recommender, dataset: Dataset, test: HeldOut) -> tu
     new = (own.only(theirs["user"] == UNKNOWN) for own in histories)
     audience = state.with_events(state.known_users(theirs["user"]), *new)
     hidden = audience.hidden.union(histories[0]).union(training("disliked_user_bundle", test.users))
-    hidden = hidden.union(test.spoiled.renumbered(theirs["bundle"]))
+    hidden = hidden.union(test.leaked.renumbered(theirs["bundle"]))
     return state, replace(audience, hidden=hidden), test.bundles.renumbered(theirs["bundle"])
 
 
 def _profit_curve(run: Run) -> list[dict[str, float]]:
     """As β moves: Recall@20, and the profit that a user's next purchase is expected to bring from the list."""
-    recommender = Recommender(run, "evaluation")
-    profits, pairs = (
-        needed(recommender.catalogue, "profit", "--profit-curve"),
-        Arrays(run.model_folder / RESULTS).whole("pairs"),
-    )
+    state, scorer = State(run.model_folder, "evaluation", run.config), Scorer.of(run)
+    profits = state.catalogue.needed("profit", "--profit-curve")
+    pairs = Arrays(run.model_folder / RESULTS).whole("pairs")
     if not len(pairs):
         raise InputError(f"--profit-curve needs test pairs, and {run.location} had none.")
     users, rows = np.unique(pairs >> 32, return_inverse=True)
-    truth = Lists.from_keys(rows << 32 | pairs & 0xFFFFFFFF, len(users))
-    test = HeldOut(
-        users, truth, Inherited(run.model_folder, recommender.catalogue.counts)(users), len(users), len(users)
-    )
-    audience, shelf = test.audience(recommender.state), Shelf(recommender.state)
-    ranking = recommender.scorer.rank(shelf, audience, POOL)
-    chances, curve = recommender.scorer.probabilities(ranking, shelf, audience, filtered=False), []
+    truth = CSR.from_keys(rows << 32 | pairs & 0xFFFFFFFF, len(users))
+    test = HeldOut(users, truth, Inherited(run.model_folder, state.catalogue.counts)(users), len(users), len(users))
+    audience, pool = test.audience(state), CandidatePool(state)
+    ranking = scorer.rank(pool, audience, SHORTLIST)
+    chances, curve = scorer.probabilities(ranking, pool, audience, filtered=False), []
     for beta in BETAS:
         places = choose_offer(ranking.products, chances, profits, None, 20, beta).places
         offered = np.where(places == NOTHING, NOTHING, np.take_along_axis(ranking.products, places, 1))
         gains = np.nan_to_num(profits[offered]) * (offered != NOTHING)
-        bought = metrics.hits(offered, truth) / truth.lengths[:, None]
+        bought = hits(offered, truth) / truth.lengths[:, None]
         curve.append(
             {
                 "beta": beta,

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_prep.sets import among, sorted_set
+from hclbr_common.sets import among, sorted_set
 from hclbr_dist.ops.compiling import kernel
 
 
-class Lists(NamedTuple):
+class CSR(NamedTuple):
     """Row r is values[starts[r]:ends[r]], so rows can be picked and reordered without copying values."""
 
     starts: np.ndarray
@@ -17,24 +17,24 @@ class Lists(NamedTuple):
     values: np.ndarray
 
     @classmethod
-    def from_offsets(cls, offsets: np.ndarray, values: np.ndarray) -> "Lists":
+    def from_offsets(cls, offsets: np.ndarray, values: np.ndarray) -> "CSR":
         return cls(offsets[:-1], offsets[1:], values)
 
     @classmethod
-    def from_lengths(cls, lengths: np.ndarray, values: np.ndarray) -> "Lists":
+    def from_lengths(cls, lengths: np.ndarray, values: np.ndarray) -> "CSR":
         return cls.from_offsets(offsets_of(lengths), values)
 
     @classmethod
-    def of(cls, rows: Sequence[Sequence[int] | np.ndarray]) -> "Lists":
+    def of(cls, rows: Sequence[Sequence[int] | np.ndarray]) -> "CSR":
         values = np.concatenate([np.empty(0, np.int32), *(np.asarray(row, np.int32) for row in rows)])
         return cls.from_lengths(np.array([len(row) for row in rows], np.int32), values)
 
     @classmethod
-    def empty(cls, rows: int) -> "Lists":
+    def empty(cls, rows: int) -> "CSR":
         return cls.from_offsets(np.zeros(rows + 1, np.int32), np.empty(0, np.int32))
 
     @classmethod
-    def joined(cls, parts: Sequence["Lists"]) -> "Lists":
+    def joined(cls, parts: Sequence["CSR"]) -> "CSR":
         values = np.concatenate([part.packed().values for part in parts])
         return cls.from_lengths(np.concatenate([part.lengths for part in parts]), values)
 
@@ -45,25 +45,25 @@ class Lists(NamedTuple):
     def row(self, row: int) -> np.ndarray:
         return self.values[self.starts[row] : self.ends[row]]
 
-    def take(self, rows: np.ndarray | slice) -> "Lists":
-        return Lists(self.starts[rows], self.ends[rows], self.values)
+    def take(self, rows: np.ndarray | slice) -> "CSR":
+        return CSR(self.starts[rows], self.ends[rows], self.values)
 
-    def only(self, kept: np.ndarray) -> "Lists":
+    def only(self, kept: np.ndarray) -> "CSR":
         """The same rows, with those that `kept` does not mark made empty."""
         return self._replace(ends=np.where(kept, self.ends, self.starts))
 
-    def packed(self) -> "Lists":
+    def packed(self) -> "CSR":
         """The same rows, with just their values, in order."""
         offsets = offsets_of(self.lengths)
         values = np.empty(offsets[-1], self.values.dtype)
         _pack(self.starts, self.ends, self.values, values)
-        return Lists.from_offsets(offsets, values)
+        return CSR.from_offsets(offsets, values)
 
     def pairs(self) -> tuple[np.ndarray, np.ndarray]:
         return np.repeat(np.arange(len(self.starts)), self.lengths), self.packed().values
 
     @classmethod
-    def from_keys(cls, keys: np.ndarray, rows: int) -> "Lists":
+    def from_keys(cls, keys: np.ndarray, rows: int) -> "CSR":
         return cls.from_lengths(np.bincount(keys >> 32, minlength=rows), keys.astype(np.int32))
 
     def keys(self) -> np.ndarray:
@@ -71,31 +71,31 @@ class Lists(NamedTuple):
         rows, values = self.pairs()
         return rows << 32 | values
 
-    def union(self, other: "Lists") -> "Lists":
-        return Lists.from_keys(sorted_set(np.concatenate([self.keys(), other.keys()])), len(self.starts))
+    def union(self, other: "CSR") -> "CSR":
+        return CSR.from_keys(sorted_set(np.concatenate([self.keys(), other.keys()])), len(self.starts))
 
-    def without(self, other: "Lists") -> "Lists":
+    def without(self, other: "CSR") -> "CSR":
         own = sorted_set(self.keys())
-        return Lists.from_keys(own[~among(own, np.sort(other.keys()))], len(self.starts))
+        return CSR.from_keys(own[~among(own, np.sort(other.keys()))], len(self.starts))
 
-    def renumbered(self, new_numbers: np.ndarray) -> "Lists":
+    def renumbered(self, new_numbers: np.ndarray) -> "CSR":
         """Sorted rows of the values' new numbers, less those that have a negative one."""
         rows, values = self.pairs()
         values = new_numbers[values]
-        return Lists.from_keys(sorted_set((rows << 32 | values)[values >= 0]), len(self.starts))
+        return CSR.from_keys(sorted_set((rows << 32 | values)[values >= 0]), len(self.starts))
 
-    def between(self, low: int, high: int) -> "Lists":
+    def between(self, low: int, high: int) -> "CSR":
         """The part of each sorted row from `low` up to `high`."""
         starts, ends = _between(self.starts, self.ends, self.values, low, high)
-        return Lists(starts, ends, self.values)
+        return CSR(starts, ends, self.values)
 
-    def thinned(self, nodes: np.ndarray, key: int, rate: float) -> "Lists":
+    def drop_edges(self, nodes: np.ndarray, key: int, rate: float) -> "CSR":
         """Edge dropout. An edge's fate depends on its ends and the key alone, in either direction."""
         values = np.empty(int(self.lengths.sum()) + 1, np.int32)
         offsets = _thin(
             self.starts, self.ends, self.values, nodes, np.uint64(key), np.uint64(threshold_of(rate)), values
         )
-        return Lists.from_offsets(offsets, values[: offsets[-1]])
+        return CSR.from_offsets(offsets, values[: offsets[-1]])
 
 
 def threshold_of(rate: float) -> int:

@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 
 from data_prep.dataset import KINDS, share
+from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.ops.compiling import kernel
-from hclbr_dist.ops.lists import first_at_least
-from hclbr_dist.sharding.team import Team
+from hclbr_dist.ops.csr import first_at_least
 
 
 class Ownership:
-    def __init__(self, counts: dict[str, int], team: Team) -> None:
-        self.counts, self.team = counts, team
+    def __init__(self, counts: dict[str, int], group: ProcessGroup) -> None:
+        self.counts, self.group = counts, group
         firsts = np.cumsum([0, *(counts[kind] for kind in KINDS)]).tolist()
         self.first_node, self.node_count = dict(zip(KINDS, firsts, strict=False)), firsts[-1]
         self.row_count = sum(len(self.numbers(kind)) for kind in KINDS)
 
     def numbers(self, kind: str, rank: int | None = None) -> range:
         """The numbers of a kind that a worker owns; by default this one."""
-        return share(self.counts[kind], self.team.rank if rank is None else rank, self.team.size)
+        return share(self.counts[kind], self.group.rank if rank is None else rank, self.group.size)
 
     def nodes(self, kind: str, rank: int | None = None) -> slice:
         numbers = self.numbers(kind, rank)
@@ -40,11 +40,11 @@ class Ownership:
 
     @cached_property
     def run_ends(self) -> np.ndarray:
-        return np.array([self.nodes(kind, rank).stop for kind in KINDS for rank in range(self.team.size)], np.int32)
+        return np.array([self.nodes(kind, rank).stop for kind in KINDS for rank in range(self.group.size)], np.int32)
 
     def rows_of(self, nodes: np.ndarray) -> np.ndarray:
         """The rows of nodes that this worker owns."""
-        if self.team.size == 1:
+        if self.group.size == 1:
             return nodes
         shifts = np.array([self.nodes(kind).start - self.rows(kind).start for kind in KINDS], np.int32)
         kinds = (nodes >= self.first_node["bundle"]).view(np.int8) + (nodes >= self.first_node["item"])
@@ -63,24 +63,24 @@ class Route:
     both sides of an exchange and its own part never moves.
     """
 
-    def __init__(self, ownership: Ownership, nodes: np.ndarray, team: Team) -> None:
-        self._team = team
-        self._asked = [(team.rank + 1 + turn) % team.size for turn in range(team.size)]
-        self._asking = [team.rank, *self._asked[:-1]]
+    def __init__(self, ownership: Ownership, nodes: np.ndarray, group: ProcessGroup) -> None:
+        self._group = group
+        self._asked = [(group.rank + 1 + turn) % group.size for turn in range(group.size)]
+        self._asking = [group.rank, *self._asked[:-1]]
         # `order` lists the given nodes as they travel, and `places` undoes it.
-        self.order, self.places, self.sent = _by_owner(nodes, ownership.run_ends, team.size, self._asked[0])
-        one_each = np.ones(team.size, np.int64)
+        self.order, self.places, self.sent = _by_owner(nodes, ownership.run_ends, group.size, self._asked[0])
+        one_each = np.ones(group.size, np.int64)
         self.received = self._carry(self.sent, self._asked, one_each, self._asking, one_each)
 
     def _carry(
         self, values: np.ndarray, to: list[int], sent: np.ndarray, senders: list[int], received: np.ndarray
     ) -> np.ndarray:
-        if self._team.size == 1:
+        if self._group.size == 1:
             return values
         out = np.empty(received.sum(), values.dtype)
         outgoing, incoming = _runs(torch.from_numpy(values), to, sent), _runs(torch.from_numpy(out), senders, received)
-        incoming[self._team.rank].copy_(outgoing[self._team.rank])
-        self._team.swap(outgoing, incoming)
+        incoming[self._group.rank].copy_(outgoing[self._group.rank])
+        self._group.swap(outgoing, incoming)
         return out
 
     def send(self, values: np.ndarray) -> np.ndarray:
@@ -108,7 +108,7 @@ class Route:
     def move_rows(self, buffer: Tensor, to_owners: bool) -> None:
         wanted, owned = self.sides(buffer)
         runs = _runs(wanted, self._asked, self.sent), _runs(owned, self._asking, self.received)
-        self._team.swap(runs[not to_owners], runs[to_owners], of_rows=True)
+        self._group.swap(runs[not to_owners], runs[to_owners], of_rows=True)
 
 
 def _runs(values: Tensor, ranks: list[int], sizes: np.ndarray) -> dict[int, Tensor]:

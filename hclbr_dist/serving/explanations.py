@@ -5,18 +5,18 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
-from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.ranking.features import candidates_for, signal_of
 from hclbr_dist.ranking.scorer import Scorer
-from hclbr_dist.ranking.state import Shelf
+from hclbr_dist.ranking.state import CandidatePool
 
 REASONS_GIVEN = 3
 
 
 def contributions(
     scorer: Scorer,
-    shelf: Shelf,
+    pool: CandidatePool,
     audience: Audience,
     depth: int,
     users: np.ndarray,
@@ -24,12 +24,12 @@ def contributions(
     scores: np.ndarray,
 ) -> dict[str, np.ndarray]:
     """For each recommendation, signals that sum to its method's score."""
-    methods = scorer.methods_for(shelf.state, audience)
+    methods = scorer.methods_for(pool.state, audience)
     added = {method: scores * (methods == method)[users] for method in set(methods.tolist()) - {"reranker"}}
     reranked = np.flatnonzero(methods == "reranker")
     if len(reranked):
         candidates, rows = (
-            candidates_for(shelf, audience.take(reranked), depth),
+            candidates_for(pool, audience.take(reranked), depth),
             np.flatnonzero(methods[users] == "reranker"),
         )
         keys = candidates.bundles.keys()
@@ -44,9 +44,9 @@ def contributions(
     return added
 
 
-def reasons(shelf: Shelf, audience: Audience, users: np.ndarray, bundles: np.ndarray) -> tuple[Lists, Lists]:
+def reasons(pool: CandidatePool, audience: Audience, users: np.ndarray, bundles: np.ndarray) -> tuple[CSR, CSR]:
     """For each recommendation, the user's rarest items that are in it, and their bundles most like it."""
-    state, items, similar = shelf.state, [], []
+    state, items, similar = pool.state, [], []
     contents, vectors = state.links.bundle_item, state.bundle_vectors
     for user, bundle in zip(users.tolist(), bundles.tolist(), strict=True):
         shared = np.intersect1d(audience.items.row(user), contents.row(bundle), assume_unique=True)
@@ -60,8 +60,8 @@ def reasons(shelf: Shelf, audience: Audience, users: np.ndarray, bundles: np.nda
             likeness = rows @ vectors.numpy()[bundle] / (np.linalg.norm(rows, axis=1) + 1e-12)
         best = np.argsort(-likeness, kind="stable")[:REASONS_GIVEN]
         similar.append(own[best[likeness[best] > 0]])
-    return Lists.of(items), Lists.of(similar)
+    return CSR.of(items), CSR.of(similar)
 
 
-def named(lists: Lists, names_of: Callable[[np.ndarray], pa.Array]) -> pa.Array:
+def named(lists: CSR, names_of: Callable[[np.ndarray], pa.Array]) -> pa.Array:
     return pa.ListArray.from_arrays(np.insert(lists.ends, 0, 0), names_of(lists.values))

@@ -9,9 +9,9 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from data_prep.errors import InputError
-from data_prep.progress import say
-from data_prep.storage import Location
+from hclbr_common.errors import InputError
+from hclbr_common.progress import say
+from hclbr_common.storage import Location
 
 LOCK = ".lock"
 HEARTBEAT_SECONDS = 5.0

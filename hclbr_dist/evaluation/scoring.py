@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from data_prep.sets import sorted_set
-from hclbr_dist.ops.lists import Lists
-from hclbr_dist.ranking import metrics
+from hclbr_common.sets import sorted_set
+from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.evaluation import metrics
+from hclbr_dist.evaluation.choosing import baseline_methods
+from hclbr_dist.evaluation.heldout import HeldOut
+from hclbr_dist.ops.csr import CSR
+from hclbr_dist.ops.topk import hits
 from hclbr_dist.ranking.audience import Audience
-from hclbr_dist.ranking.choosing import baseline_methods
-from hclbr_dist.ranking.heldout import HeldOut
 from hclbr_dist.ranking.scorer import Scorer
 from hclbr_dist.ranking.simple import searched_once
-from hclbr_dist.ranking.state import Shelf, State
-from hclbr_dist.sharding.team import Team
+from hclbr_dist.ranking.state import CandidatePool, State
 
 SERVED = "served"
 # Where each band starts: of a user's training bundles, and of a bundle's training users.
@@ -30,8 +31,8 @@ class Results:
     per_user: dict[str, np.ndarray]
 
 
-def joined(values: np.ndarray, team: Team) -> np.ndarray:
-    return np.concatenate(team.gather(values))
+def joined(values: np.ndarray, group: ProcessGroup) -> np.ndarray:
+    return np.concatenate(group.all_gather(values))
 
 
 def sampling(held_out: HeldOut, values: np.ndarray) -> dict[str, Any]:
@@ -48,18 +49,18 @@ def _band(counts: np.ndarray) -> np.ndarray:
     return np.searchsorted(BANDS, counts, "right") - 1
 
 
-def evaluate_on(state: State, scorer: Scorer, audience: Audience, truth: Lists, team: Team) -> Results:
-    shelf = Shelf(state, device=team.device)
-    searched = searched_once(shelf, audience)
-    ranked = {m: scorer.only(m).rank(shelf, searched, metrics.DEPTH).products for m in baseline_methods(state)}
-    served = ranked[SERVED] = scorer.rank(shelf, searched, metrics.DEPTH).products
-    per_user = {method: joined(metrics.per_user(lists, truth), team) for method, lists in ranked.items()}
+def evaluate_on(state: State, scorer: Scorer, audience: Audience, truth: CSR, group: ProcessGroup) -> Results:
+    pool = CandidatePool(state, device=group.device)
+    searched = searched_once(pool, audience)
+    ranked = {m: scorer.only(m).rank(pool, searched, metrics.DEPTH).products for m in baseline_methods(state)}
+    served = ranked[SERVED] = scorer.rank(pool, searched, metrics.DEPTH).products
+    per_user = {method: joined(metrics.per_user(lists, truth), group) for method, lists in ranked.items()}
 
     def among(users: np.ndarray) -> dict[str, Any]:
         means = {method: metrics.means(values[users]) for method, values in per_user.items()}
         return {"users": int(users.sum()), "test": means.pop(SERVED), "baselines": means}
 
-    bundles, items = joined(audience.bundles.lengths, team), joined(audience.items.lengths, team)
+    bundles, items = joined(audience.bundles.lengths, group), joined(audience.items.lengths, group)
     groups = {
         "with_bundles": bundles > 0,
         "items_only": (bundles == 0) & (items > 0),
@@ -75,19 +76,19 @@ def evaluate_on(state: State, scorer: Scorer, audience: Audience, truth: Lists, 
             | metrics.means(per_user[SERVED][users])
             for band in np.unique(_band(bundles))
         },
-        "by_bundle_popularity": _by_popularity(state, served[:, :20], truth, team),
-        "coverage@20": np.count_nonzero(sorted_set(joined(sorted_set(served[:, :20].ravel()), team)) >= 0)
+        "by_bundle_popularity": _by_popularity(state, served[:, :20], truth, group),
+        "coverage@20": np.count_nonzero(sorted_set(joined(sorted_set(served[:, :20].ravel()), group)) >= 0)
         / state.count("bundle"),
-        "cold_bundles": _among_cold_bundles(state, scorer, audience, truth, team),
+        "cold_bundles": _among_cold_bundles(state, scorer, audience, truth, group),
     }
     return Results(report, per_user)
 
 
-def _by_popularity(state: State, top: np.ndarray, truth: Lists, team: Team) -> dict[str, dict[str, float]]:
+def _by_popularity(state: State, top: np.ndarray, truth: CSR, group: ProcessGroup) -> dict[str, dict[str, float]]:
     """The share of held-out pairs that are in the top 20, by how many users the bundle had."""
     held, found = (
-        team.sum(np.bincount(_band(state.popularity["bundle"][bundles]), minlength=len(BANDS)))
-        for bundles in (truth.packed().values, top[metrics.hits(top, truth)])
+        group.all_reduce(np.bincount(_band(state.popularity["bundle"][bundles]), minlength=len(BANDS)))
+        for bundles in (truth.packed().values, top[hits(top, truth)])
     )
     return {
         BAND_NAMES[band]: {"pairs": int(held[band]), "found@20": found[band] / held[band]}
@@ -95,13 +96,15 @@ def _by_popularity(state: State, top: np.ndarray, truth: Lists, team: Team) -> d
     }
 
 
-def _among_cold_bundles(state: State, scorer: Scorer, audience: Audience, truth: Lists, team: Team) -> dict[str, float]:
+def _among_cold_bundles(
+    state: State, scorer: Scorer, audience: Audience, truth: CSR, group: ProcessGroup
+) -> dict[str, float]:
     """Metrics when only bundles with no training pair are ranked, and only they count."""
     cold = state.popularity["bundle"] == 0
     truth = truth.renumbered(np.where(cold, np.arange(len(cold)), -1))
     rows = np.flatnonzero(truth.lengths)
-    ranked = scorer.rank(Shelf(state, cold, device=team.device), audience.take(rows), metrics.DEPTH).products
-    return metrics.means(joined(metrics.per_user(ranked, truth.take(rows)), team))
+    ranked = scorer.rank(CandidatePool(state, cold, device=group.device), audience.take(rows), metrics.DEPTH).products
+    return metrics.means(joined(metrics.per_user(ranked, truth.take(rows)), group))
 
 
 def identity(fingerprint: str, pairs: np.ndarray) -> str:

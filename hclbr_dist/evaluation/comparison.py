@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from data_prep.dataset import Dataset
-from data_prep.errors import InputError
 from data_prep.generations import held_dataset
-from data_prep.storage import PathLike
-from hclbr_dist.ranking import metrics
-from hclbr_dist.ranking.evaluation import SERVED
-from hclbr_dist.ranking.rescoring import head_start, score_together, stored_results
+from hclbr_common.errors import InputError
+from hclbr_common.storage import PathLike
+from hclbr_common.text import SHOWN, table
+from hclbr_dist.evaluation import metrics
+from hclbr_dist.evaluation.rescoring import head_start, score_together, stored_results
+from hclbr_dist.evaluation.scoring import SERVED
 from hclbr_dist.store.run import Run
-from hclbr_dist.tracking.text import SHOWN, table
 
 COMPARED = ("recall@20", "ndcg@20")
 # A run that has trained on more of the others' validation pairs than this has had more data than they.

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from data_prep.checksums import read_checked
 from data_prep.dataset import TRAINING, Dataset, share
 from data_prep.idmap import UNKNOWN
-from data_prep.storage import Location
+from hclbr_common.checksums import read_checked
+from hclbr_common.storage import Location
+from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.shards import read_lists
-from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ranking.catalogue import Catalogue
 from hclbr_dist.ranking.scorer import Scorer
-from hclbr_dist.sharding.team import Team
 from hclbr_dist.store.arrays import INDEX, Arrays, ArrayWriter
 from hclbr_dist.store.run import INHERITED, SCORER, Run
 from hclbr_dist.store.snapshot import stored_graph
@@ -34,20 +34,20 @@ class SeenPairs:
         back = (users != UNKNOWN) & (products != UNKNOWN)
         self._back, self._still_absent = np.sort(users[back].astype(np.int64) << 32 | products[back]), absent[~back]
 
-    def _in_their_numbers(self, users: np.ndarray) -> Lists:
+    def _in_their_numbers(self, users: np.ndarray) -> CSR:
         return self._own[0].take(users).union(self._own[1].take(users)).union(self._inherited(users))
 
-    def __call__(self, users: np.ndarray) -> Lists:
+    def __call__(self, users: np.ndarray) -> CSR:
         theirs = self._theirs["user"].numbers_from(self._users, users)
         lists = self._in_their_numbers(np.maximum(theirs, 0))
         lists = lists.only(theirs != UNKNOWN).renumbered(self._our_bundles)
         starts, ends = (np.searchsorted(self._back, (users.astype(np.int64) + later) << 32) for later in (0, 1))
-        return lists.union(Lists(starts, ends, self._back.astype(np.int32))) if len(self._back) else lists
+        return lists.union(CSR(starts, ends, self._back.astype(np.int32))) if len(self._back) else lists
 
-    def absent(self, team: Team) -> np.ndarray:
+    def absent(self, group: ProcessGroup) -> np.ndarray:
         """One worker's share of the pairs whose user or bundle the dataset lacks, as their IDs' hashes."""
-        found = [self._still_absent[team.rank :: team.size]]
-        own = share(len(self._theirs["user"]), team.rank, team.size)
+        found = [self._still_absent[group.rank :: group.size]]
+        own = share(len(self._theirs["user"]), group.rank, group.size)
         for first in range(own.start, own.stop, USERS_AT_ONCE):
             users = np.arange(first, min(first + USERS_AT_ONCE, own.stop))
             rows, bundles = self._in_their_numbers(users).pairs()
@@ -73,19 +73,19 @@ class Inherited:
     def is_in(folder: Location) -> bool:
         return (folder / INHERITED / INDEX).exists()
 
-    def __call__(self, users: np.ndarray) -> Lists:
-        return self._lists.take(users) if self._lists else Lists.empty(len(users))
+    def __call__(self, users: np.ndarray) -> CSR:
+        return self._lists.take(users) if self._lists else CSR.empty(len(users))
 
     @staticmethod
-    def write(folder: Location, earlier: Run, dataset: Dataset, team: Team) -> None:
-        seen, own, parts = SeenPairs(earlier, dataset), share(dataset.counts["user"], team.rank, team.size), []
+    def write(folder: Location, earlier: Run, dataset: Dataset, group: ProcessGroup) -> None:
+        seen, own, parts = SeenPairs(earlier, dataset), share(dataset.counts["user"], group.rank, group.size), []
         for first in range(0, max(len(own), 1), USERS_AT_ONCE):
             users = own[first : first + USERS_AT_ONCE]
             trained = read_lists(dataset, "user_bundle", users, TRAINING)
             parts.append(seen(np.arange(users.start, users.stop)).without(trained))
-        if team.leads:
+        if group.is_leader:
             (folder / INHERITED / INDEX).remove()
-        writer = ArrayWriter(folder / INHERITED, team)
-        writer.add_lists("user_bundle", Lists.joined(parts))
-        writer.add("absent", seen.absent(team))
+        writer = ArrayWriter(folder / INHERITED, group)
+        writer.add_lists("user_bundle", CSR.joined(parts))
+        writer.add("absent", seen.absent(group))
         writer.finish({"scorer": read_checked(earlier.model_folder / SCORER)})

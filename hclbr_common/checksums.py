@@ -4,8 +4,8 @@ import json
 import zlib
 from typing import Any
 
-from data_prep.errors import Damaged
-from data_prep.storage import Location
+from hclbr_common.errors import Damaged
+from hclbr_common.storage import Location
 
 CHECKSUM = "checksum"
 BYTES_AT_ONCE = 1 << 20

@@ -10,27 +10,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from data_prep.checksums import read_checked
-from data_prep.errors import Damaged, InputError
 from data_prep.idmap import UNKNOWN
 from data_prep.reading.arrays import as_column, as_table
 from data_prep.reading.columns import Columns, tidy
 from data_prep.reading.id_lists import as_id_table, text_ids
-from data_prep.storage import PathLike
-from data_prep.tasks import thread_lock
+from hclbr_common.errors import InputError
+from hclbr_common.storage import PathLike
+from hclbr_common.tasks import thread_lock
 from hclbr_dist.config import RecommendOptions
-from hclbr_dist.ops.lists import Lists
+from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.topk import NOTHING
-from hclbr_dist.ranking import explanations
 from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.ranking.catalogue import SEPARATORS, Catalogue, Id
-from hclbr_dist.ranking.filters import on_offer
 from hclbr_dist.ranking.scorer import Scorer
 from hclbr_dist.ranking.search import uses_index
-from hclbr_dist.ranking.simple import POOL
-from hclbr_dist.ranking.state import Shelf, State
+from hclbr_dist.ranking.simple import SHORTLIST
+from hclbr_dist.ranking.state import CandidatePool, State
 from hclbr_dist.ranking.strategy import choose_offer
-from hclbr_dist.store.run import SCORER, Run
+from hclbr_dist.serving import explanations
+from hclbr_dist.serving.filters import on_offer
+from hclbr_dist.store.run import Run
 
 # Fewer IDs than this may all be new.
 SMALLEST_CHECKED_AUDIENCE = 5
@@ -49,13 +48,9 @@ class Recommender:
         if not run.model_folder.exists() and Run.open(run.location).model_folder != run.model_folder:
             raise InputError(f"{run.location} has been trained further since it was loaded. Load it again.")
         self.run, self.state = run, State(run.model_folder, state_name, run.config)
-        try:
-            self.scorer = Scorer.from_json(read_checked(run.model_folder / SCORER))
-        except KeyError as error:
-            raise Damaged(run.model_folder / SCORER) from error
-        self._state_name, self._adding = state_name, thread_lock()
+        self.scorer, self._state_name, self._adding = Scorer.of(run), state_name, thread_lock()
         self._added: _Additions = {}
-        self._shelves: dict[tuple[Any, ...], Shelf] = {}
+        self._pools: dict[tuple[Any, ...], CandidatePool] = {}
         if added:
             self._add(added)
 
@@ -77,7 +72,7 @@ class Recommender:
         """
         settings, table = RecommendOptions(k, **options), as_id_table(users, "user", "users")
         self.check_mostly_known(table, settings)
-        return self.for_table(table, self.shelf(settings, len(table)), settings)
+        return self.for_table(table, self.pool(settings, len(table)), settings)
 
     def recommend_new(
         self,
@@ -91,9 +86,9 @@ class Recommender:
     ) -> pa.Table:
         """From bundles, items and attributes that training never saw, and the history of `user_id` if it has one."""
         settings, user = RecommendOptions(k, **options), as_id_table([user_id], "user", "user_id")
-        state = (shelf := self.shelf(settings, 1)).state
+        state = (pool := self.pool(settings, 1)).state
         events = (
-            Lists.of([state.catalogue.look_up(kind, _ids(given, kind))[0]])
+            CSR.of([state.catalogue.look_up(kind, _ids(given, kind))[0]])
             for kind, given in (("bundle", bundles), ("item", items))
         )
         numbers = state.catalogue.numbers("user", text_ids(user, "user")) if len(user) else np.array([UNKNOWN])
@@ -102,7 +97,7 @@ class Recommender:
             rows = pa.record_batch({name: as_column([value]) for name, value in described.items()})
             cliques = state.catalogue.groupings["user"].assign(rows)
             audience.cliques = np.where(cliques == state.no_clique, audience.cliques, cliques)
-        return self._table(audience, user["user_id"] if len(user) else pa.nulls(1), shelf, settings)
+        return self._table(audience, user["user_id"] if len(user) else pa.nulls(1), pool, settings)
 
     def add_bundles(self, contents: Any, attributes: Any = None) -> None:
         """Offer bundles that training never saw, from their items. `attributes` may give titles, prices and profits.
@@ -125,10 +120,10 @@ class Recommender:
 
     def _add(self, added: _Additions) -> None:
         with self._adding:
-            contents = Lists.of([self.catalogue.look_up("item", items)[0] for items, _ in added.values()])
+            contents = CSR.of([self.catalogue.look_up("item", items)[0] for items, _ in added.values()])
             catalogue = self.catalogue.with_bundles(list(added), [attributes for _, attributes in added.values()])
             self.state, self._added = self.state.with_bundles(contents, catalogue), self._added | added
-            self._shelves = {}
+            self._pools = {}
 
     def check_mostly_known(self, users: pa.Table, options: RecommendOptions) -> None:
         if len(users) > USERS_CHECKED:
@@ -148,7 +143,7 @@ class Recommender:
                 "Check the format of the IDs, or pass --allow-unknown."
             )
 
-    def shelf(self, options: RecommendOptions, user_count: int) -> Shelf:
+    def pool(self, options: RecommendOptions, user_count: int) -> CandidatePool:
         """The products that these options leave on offer."""
         if options.device == "cuda" and not torch.cuda.is_available():
             raise InputError("--device is cuda, but torch sees no GPU here. Leave it out.")
@@ -156,46 +151,48 @@ class Recommender:
         allowed = on_offer(state.catalogue, options).allowed
         has_vectors = options.products == "bundle" and state.bundle_vectors is not None
         is_indexed = has_vectors and uses_index(options.search, user_count, int(allowed.sum()), options.device)
-        return self._shelf(state, allowed, options.products, options.device, is_indexed)
+        return self._pool(state, allowed, options.products, options.device, is_indexed)
 
-    def _shelf(self, state: State, allowed: np.ndarray, kind: str, device: str, is_indexed: bool) -> Shelf:
-        """The last shelf of each sort is kept, for its orders of popularity."""
+    def _pool(self, state: State, allowed: np.ndarray, kind: str, device: str, is_indexed: bool) -> CandidatePool:
+        """The last pool of each sort is kept, for its orders of popularity."""
         key = kind, device, is_indexed, bool(allowed.all())
-        shelf = self._shelves.get(key)
-        if shelf is None or shelf.state is not state or not np.array_equal(shelf.allowed, allowed):
-            shelf = self._shelves[key] = Shelf(state, allowed, kind, device, is_indexed)
-        return shelf
+        pool = self._pools.get(key)
+        if pool is None or pool.state is not state or not np.array_equal(pool.allowed, allowed):
+            pool = self._pools[key] = CandidatePool(state, allowed, kind, device, is_indexed)
+        return pool
 
-    def for_numbers(self, users: range, shelf: Shelf, options: RecommendOptions) -> pa.Table:
+    def for_numbers(self, users: range, pool: CandidatePool, options: RecommendOptions) -> pa.Table:
         pieces = (np.array(users[first : first + USERS_PER_TABLE]) for first in range(0, len(users), USERS_PER_TABLE))
         return pa.concat_tables(
-            self._table(shelf.state.known_users(numbers), self.catalogue.ids_of("user", numbers), shelf, options)
+            self._table(pool.state.known_users(numbers), self.catalogue.ids_of("user", numbers), pool, options)
             for numbers in pieces
         )
 
-    def for_table(self, users: pa.Table, shelf: Shelf, options: RecommendOptions) -> pa.Table:
+    def for_table(self, users: pa.Table, pool: CandidatePool, options: RecommendOptions) -> pa.Table:
         tables = []
         for rows in users.combine_chunks().to_batches(USERS_PER_TABLE) or [
             pa.RecordBatch.from_pylist([], users.schema)
         ]:
             numbers = self.catalogue.numbers("user", text_ids(rows, "user"))
-            audience = shelf.state.known_users(numbers)
+            audience = pool.state.known_users(numbers)
             if (new := numbers == UNKNOWN).any():
                 audience.cliques[new] = self.catalogue.groupings["user"].assign(rows)[new]
-            tables.append(self._table(audience, rows["user_id"], shelf, options))
+            tables.append(self._table(audience, rows["user_id"], pool, options))
         return pa.concat_tables(tables)
 
-    def _table(self, audience: Audience, user_ids: pa.Array, shelf: Shelf, options: RecommendOptions) -> pa.Table:
-        kind, depth = options.products, max(5 * options.k, POOL) if options.has_strategy else options.k
+    def _table(
+        self, audience: Audience, user_ids: pa.Array, pool: CandidatePool, options: RecommendOptions
+    ) -> pa.Table:
+        kind, depth = options.products, max(5 * options.k, SHORTLIST) if options.has_strategy else options.k
         scorer = self.scorer if kind == "bundle" else self.scorer.only("cecf")
-        state, catalogue = shelf.state, shelf.state.catalogue
+        state, catalogue = pool.state, pool.state.catalogue
         audience = replace(audience, hidden=state.hidden(audience, kind, options.allow_repeats))
-        ranking, more = scorer.rank(shelf, audience, depth), {}
+        ranking, more = scorer.rank(pool, audience, depth), {}
         users, places = np.nonzero(ranking.products != NOTHING)
         ranks, scores = places, ranking.scores[users, places]
         if options.has_strategy:
-            filtered = options.allow_repeats or not shelf.allowed.all()
-            everything = self._shelf(state, np.ones_like(shelf.allowed), kind, options.device, shelf.is_indexed)
+            filtered = options.allow_repeats or not pool.allowed.all()
+            everything = self._pool(state, np.ones_like(pool.allowed), kind, options.device, pool.is_indexed)
             chances = scorer.probabilities(ranking, everything, audience, filtered)
             profits, prices = (catalogue.values(kind, name) for name in ("profit", "price"))
             offer = choose_offer(
@@ -214,9 +211,9 @@ class Recommender:
         products = ranking.products[users, places]
         if options.explain:
             added = explanations.contributions(
-                scorer, shelf, audience, depth, users, products, ranking.scores[users, places]
+                scorer, pool, audience, depth, users, products, ranking.scores[users, places]
             )
-            more |= self._explained(catalogue, added, explanations.reasons(shelf, audience, users, products), products)
+            more |= self._explained(catalogue, added, explanations.reasons(pool, audience, users, products), products)
         columns = {
             "user_id": user_ids.take(users),
             f"{kind}_id": catalogue.ids_of(kind, products),
@@ -233,7 +230,7 @@ class Recommender:
         return [("new_user:" if number == UNKNOWN else "") + own.get(method, method) for number, method in paths]
 
     def _explained(
-        self, catalogue: Catalogue, added: dict[str, np.ndarray], reasons: tuple[Lists, Lists], bundles: np.ndarray
+        self, catalogue: Catalogue, added: dict[str, np.ndarray], reasons: tuple[CSR, CSR], bundles: np.ndarray
     ) -> dict[str, Any]:
         def names(kind: str, numbers: np.ndarray) -> pa.Array:
             ids, titles = (

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hclbr_dist.config import Config
-from hclbr_dist.model.views import Views
+from hclbr_dist.models.views import Views
 from hclbr_dist.ops.aggregate import unit_rows
 from hclbr_dist.ops.rows import Indices, Picked, Rows, take
 from hclbr_dist.ops.similarity import Pairs, exp_sums, pair_dots

@@ -15,18 +15,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from data_prep.errors import InputError
 from data_prep.idmap import UNKNOWN
-from data_prep.lock import LOCK, locked
-from data_prep.progress import say, tracked
 from data_prep.reading.id_lists import as_id_table, read_id_file, text_ids
 from data_prep.reading.ids import null_words_in
-from data_prep.storage import Location, PathLike
-from data_prep.tasks import Map, in_threads
+from hclbr_common.errors import InputError
+from hclbr_common.lock import LOCK, locked
+from hclbr_common.progress import say, tracked
+from hclbr_common.storage import Location, PathLike
+from hclbr_common.tasks import Map, in_threads
 from hclbr_dist.config import RecommendOptions
-from hclbr_dist.ranking.filters import listed_ids, on_offer
-from hclbr_dist.ranking.outputs import OutputFile
-from hclbr_dist.ranking.recommender import Recommender
+from hclbr_dist.serving.filters import listed_ids, on_offer
+from hclbr_dist.serving.outputs import OutputFile
+from hclbr_dist.serving.recommender import Recommender
 from hclbr_dist.store.run import Run
 
 ROWS_PER_PART = 1_000_000
@@ -53,9 +53,9 @@ class _Job:
 
     def table(self, users: range | pa.Table) -> pa.Table:
         recommender = _recommender(self.run)
-        shelf = recommender.shelf(self.options, self.user_count)
+        pool = recommender.pool(self.options, self.user_count)
         rank = recommender.for_numbers if isinstance(users, range) else recommender.for_table
-        return rank(users, shelf, self.options)
+        return rank(users, pool, self.options)
 
     def write(self, users: range | pa.Table, file: Location) -> None:
         OutputFile(file).write(iter([self.table(users)]))
@@ -63,18 +63,18 @@ class _Job:
     def facts(self) -> tuple[dict[str, Any], str]:
         """What the summary says of the offer and the search, and a digest of what is on offer."""
         recommender = _recommender(self.run)
-        shelf, offered = recommender.shelf(self.options, self.user_count), on_offer(recommender.catalogue, self.options)
+        pool, offered = recommender.pool(self.options, self.user_count), on_offer(recommender.catalogue, self.options)
         facts: dict[str, Any] = {
             "at": self.options.at,
-            "on_offer": len(shelf.numbers),
+            "on_offer": len(pool.numbers),
             "unavailable": offered.unavailable,
         }
-        facts["search"] = "index" if shelf.is_indexed else "exact"
-        if shelf.is_indexed:
-            sample = shelf.state.sample_audience(1)
+        facts["search"] = "index" if pool.is_indexed else "exact"
+        if pool.is_indexed:
+            sample = pool.state.sample_audience(1)
             assert sample.vectors is not None
-            facts["recall@20_of_exact"] = shelf.state.index().recall(sample.vectors, sample.hidden, shelf.allowed)
-        return facts, hashlib.sha256(shelf.allowed.tobytes()).hexdigest()
+            facts["recall@20_of_exact"] = pool.state.index().recall(sample.vectors, sample.hidden, pool.allowed)
+        return facts, hashlib.sha256(pool.allowed.tobytes()).hexdigest()
 
 
 def recommend(

@@ -4,18 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from data_prep.hashing import salt_for, uniform
 from data_prep.options import ENOUGH_USERS
+from hclbr_common.hashing import salt_for, uniform
+from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.evaluation import metrics
+from hclbr_dist.evaluation.heldout import HeldOut
 from hclbr_dist.ops.topk import Ranked, unranked
-from hclbr_dist.ranking import metrics
 from hclbr_dist.ranking.calibration import fit_calibration
 from hclbr_dist.ranking.features import candidates_for
-from hclbr_dist.ranking.heldout import HeldOut
 from hclbr_dist.ranking.reranker import FOLDS, Examples, fit_reranker
 from hclbr_dist.ranking.scorer import Scorer
-from hclbr_dist.ranking.simple import POOL, searched_once
-from hclbr_dist.ranking.state import Shelf, State
-from hclbr_dist.sharding.team import Team
+from hclbr_dist.ranking.simple import SHORTLIST, searched_once
+from hclbr_dist.ranking.state import CandidatePool, State
 
 MOST_USERS_FITTED, USERS_PER_PART = 6000, 256
 UNDESCRIBED_SHARE = 0.25
@@ -37,9 +37,9 @@ def baseline_methods(state: State) -> list[str]:
 
 
 class _Trial:
-    def __init__(self, state: State, validation: HeldOut, team: Team) -> None:
-        self.shelf, self.team = Shelf(state, device=team.device), team
-        self.audience, self.truth = searched_once(self.shelf, validation.audience(state)), validation.bundles
+    def __init__(self, state: State, validation: HeldOut, group: ProcessGroup) -> None:
+        self.pool, self.group = CandidatePool(state, device=group.device), group
+        self.audience, self.truth = searched_once(self.pool, validation.audience(state)), validation.bundles
         self.fitted = uniform(validation.users, salt_for("fitting")) * validation.scored < MOST_USERS_FITTED
         self.ranked: dict[str, Ranked] = {}
         self.scores: dict[str, dict[str, float]] = {}
@@ -52,7 +52,7 @@ class _Trial:
         rows, column, values = np.flatnonzero(users), metrics.NAMES.index(metrics.DECIDING), {}
         for method in methods:
             own = metrics.per_user(self.rank(method, scorer)[0][rows], self.truth.take(rows))[:, column]
-            values[method] = np.concatenate(self.team.gather(own))
+            values[method] = np.concatenate(self.group.all_gather(own))
         means = self.scores[role] = {method: float(v.sum()) / max(len(v), 1) for method, v in values.items()}
         best = max(means, key=means.__getitem__)
         if incumbent not in values:
@@ -65,49 +65,49 @@ class _Trial:
     def rank(self, method: str, scorer: Scorer) -> Ranked:
         if method not in self.ranked:
             alone = replace(scorer, method=method) if method == "item_overlap" else scorer.only(method)
-            self.ranked[method] = alone.rank(self.shelf, self.audience, POOL)[:2]
+            self.ranked[method] = alone.rank(self.pool, self.audience, SHORTLIST)[:2]
         return self.ranked[method]
 
     def cross_fit(self, warm: np.ndarray, scorer: Scorer, earlier: Scorer) -> Scorer:
         """Fit the reranker, and rank for each user with weights that never saw their pairs."""
         folds = [np.flatnonzero(warm & (self.audience.numbers % FOLDS == fold)) for fold in range(FOLDS)]
-        layout = candidates_for(self.shelf, self.audience.take(np.arange(0)), POOL)
+        layout = candidates_for(self.pool, self.audience.take(np.arange(0)), SHORTLIST)
         scorer = replace(scorer, gates=layout.gate_names, features=layout.feature_names)
         # Some users' demographics are hidden, so that it also learns to rank for new users who give none.
         hide = uniform(self.audience.numbers, salt_for("hiding demographics")) < UNDESCRIBED_SHARE
-        taught = replace(self.audience, cliques=np.where(hide, self.shelf.state.no_clique, self.audience.cliques))
+        taught = replace(self.audience, cliques=np.where(hide, self.pool.state.no_clique, self.audience.cliques))
         examples = []
         for fold in folds:
             rows = fold[self.fitted[fold]]
             parts = np.split(rows, range(USERS_PER_PART, len(rows), USERS_PER_PART))
             examples.append(
                 [
-                    Examples.of(candidates_for(self.shelf, taught.take(part), POOL), self.truth.take(part))
+                    Examples.of(candidates_for(self.pool, taught.take(part), SHORTLIST), self.truth.take(part))
                     for part in parts
                 ]
             )
-        whole, apart = fit_reranker(examples, self.team, earlier.weights_for(layout, missing=np.nan))
+        whole, apart = fit_reranker(examples, self.group, earlier.weights_for(layout, missing=np.nan))
         del examples
-        products, scores = self.ranked["reranker"] = unranked(len(self.audience), POOL)
+        products, scores = self.ranked["reranker"] = unranked(len(self.audience), SHORTLIST)
         for rows, weights in zip(folds, apart, strict=True):
             held_apart = replace(scorer.only("reranker"), weights=weights.tolist())
-            products[rows], scores[rows], _ = held_apart.rank(self.shelf, self.audience.take(rows), POOL)
+            products[rows], scores[rows], _ = held_apart.rank(self.pool, self.audience.take(rows), SHORTLIST)
         return replace(scorer, weights=whole.tolist())
 
 
 def choose(
-    state: State, validation: HeldOut, team: Team, earlier: Scorer | None = None
+    state: State, validation: HeldOut, group: ProcessGroup, earlier: Scorer | None = None
 ) -> tuple[Scorer, np.ndarray, dict[str, dict[str, float]]]:
     """The scorer, its cross-fitted validation lists, and the NDCG@20 behind each choice.
 
     A warm start departs from the `earlier` run's scorer only as far as its own validation pairs justify.
     """
-    trial, config, earlier = _Trial(state, validation, team), state.config, earlier or Scorer("", "", "")
+    trial, config, earlier = _Trial(state, validation, group), state.config, earlier or Scorer("", "", "")
     own = "embeddings" if config.has_embeddings else config.model
     scorer = Scorer(own, "cecf_cliques" if own == "cecf" else "popularity", "popularity")
     warm = (trial.audience.bundles.lengths > 0) | (trial.audience.items.lengths > 0)
     if config.has_embeddings:
-        cold = ~warm if sum(team.gather(int((~warm).sum()))) >= ENOUGH_COLD_USERS else np.ones_like(warm)
+        cold = ~warm if sum(group.all_gather(int((~warm).sum()))) >= ENOUGH_COLD_USERS else np.ones_like(warm)
         popular = [method for method in baseline_methods(state) if "popularity" in method]
         cold_method = demographic_method = trial.best("nothing", popular, cold, scorer, earlier.cold_method)
         if state.catalogue.has_demographics:
@@ -119,7 +119,7 @@ def choose(
                 earlier.demographic_method,
             )
         scorer = Scorer(own, demographic_method, cold_method)
-    if config.rerank and any(team.gather(bool(warm.any()))):
+    if config.rerank and any(group.all_gather(bool(warm.any()))):
         scorer = trial.cross_fit(warm, scorer, earlier)
         # A run without a reranker made no choice.
         incumbent = earlier.method if earlier.weights else ""
@@ -129,7 +129,7 @@ def choose(
 
     routes, (lists, _), calibrations = (
         scorer.methods_for(state, trial.audience),
-        unranked(len(warm), POOL),
+        unranked(len(warm), SHORTLIST),
         {},
     )
     for method in dict.fromkeys((scorer.method, scorer.demographic_method, scorer.cold_method)):
@@ -144,7 +144,7 @@ def choose(
             (ranked[0][rows], ranked[1][rows]),
             trial.truth.take(rows),
             sizes,
-            team,
+            group,
             earlier.calibrations.get(method),
         )
     return replace(scorer, calibrations=calibrations), lists, trial.scores

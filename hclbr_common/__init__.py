@@ -1,0 +1,1 @@
+"""Plumbing that both packages use: storage, errors, options, progress and hashing."""

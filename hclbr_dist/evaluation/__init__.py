@@ -1,0 +1,1 @@
+"""Held-out pairs, metrics, baselines, what validation chooses, and comparing runs."""

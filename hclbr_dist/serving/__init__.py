@@ -1,0 +1,1 @@
+"""`Recommender`, its filters and explanations, and bulk jobs."""
