@@ -22,8 +22,6 @@ from data_prep.options import PrepareOptions, SynthOptions
 from hclbr_common.tasks import core_count
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
-from hclbr_dist.distributed.tables import Tables
-from hclbr_dist.graph.shards import Shard
 from hclbr_dist.ops.similarity import has_fast_bfloat16
 from hclbr_dist.training.defaults import settle
 from hclbr_dist.training.stepper import Stepper, untrained
@@ -137,8 +135,6 @@ class Trainer(NamedTuple):
     """The parts of the training loop, with default settings, for timing steps alone."""
 
     config: Config
-    shard: Shard
-    tables: Tables
     stepper: Stepper
 
     @classmethod
@@ -146,7 +142,7 @@ class Trainer(NamedTuple):
         group = group or ProcessGroup()
         precision = "bfloat16" if has_fast_bfloat16(group.device) else "float32"
         config = settle(Config.of({"precision": precision} | settings), dataset, group.size)
-        return cls(config, *untrained(dataset, config, group))
+        return cls(config, untrained(dataset, config, group))
 
     def planned_pairs_per_second(self, steps: int = 100) -> float:
         """What the host's planning alone allows, however fast the device."""

@@ -13,14 +13,15 @@ from benchmarks.crosscbr import CrossCBR
 from data_prep.dataset import Split
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.evaluation.heldout import HeldOut
-from hclbr_dist.graph.planner import Step
-from hclbr_dist.models.losses import loss_terms, total_loss
-from hclbr_dist.models.views import Blocks, Views, views
-from hclbr_dist.ops.aggregate import Block
-from hclbr_dist.ops.rows import Rows, zeros
+from hclbr_dist.graph.steps import Step
+from hclbr_dist.models.views import through_layers
+from hclbr_dist.ops.blocks import Block
+from hclbr_dist.ops.gradients import accumulating
+from hclbr_dist.ops.memory import zeros
 from hclbr_dist.store.checkpoints import Checkpoints
 from hclbr_dist.tracking.phases import Phases
 from hclbr_dist.training.loop import Loop
+from hclbr_dist.training.stepper import Stepper
 
 LIKE = {"Youshu": "Youshu", "NetEase-subset": "NetEase", "NetEase-shaped": "NetEase", "iFashion-shaped": "iFashion"}
 # Our settings, and the peer's.
@@ -49,7 +50,7 @@ def epoch(bench: Bench) -> Figures:
             most = None if name == "Youshu" else PEER_STEPS[variant]
             times = {count: peer.epoch_seconds(count, most) for count in loaders}
             loader = min(times, key=times.__getitem__)
-            trainer = Trainer.of(dataset, **ours)
+            trainer = Trainer.of(dataset, features="off", **ours)
             steps = trainer.stepper.pair_count / trainer.config.batch_size
             # Whole epochs for the headline, so that redrawing the dropout is counted.
             own = steps * trainer.step_seconds(
@@ -75,7 +76,7 @@ def evaluation(bench: Bench) -> Figures:
         HeldOut.read(dataset, Split.TEST, 10**9, ProcessGroup()),
         Checkpoints(dataset.location, ProcessGroup()),
     )
-    loop = Loop(trainer.shard, trainer.tables, test, unused, trainer.config, ProcessGroup(), Phases())
+    loop = Loop(trainer.stepper, test, unused, Phases())
     loop.validate()
     ours, theirs = (
         seconds(loop.validate),
@@ -117,37 +118,37 @@ def _peak_rates(dtype: torch.dtype, rows: int, device: torch.device) -> tuple[fl
     return 3 * table.nbytes / stream, 2 * side**3 / min(seconds(lambda: square @ square) for _ in range(5))
 
 
-def _through_the_views(blocks: Blocks, rows: Rows) -> torch.Tensor:
-    return torch.stack([view.values.sum() for view in views(rows, blocks, True) if view]).sum()
+def _views(stepper: Stepper, step: Step) -> dict[str, torch.Tensor]:
+    rows, names = stepper.replica.tables(step.lookup, None), stepper.replica.model.views
+    return {name: through_layers(rows, layers) for name, layers in zip(names, step.views, strict=True)}
 
 
-def _edges_and_rows(trainer: Trainer, blocks: Blocks) -> tuple[int, int]:
-    if not isinstance(blocks.pooling, Block):
-        return sum(len(graph.neighbours) for graph in trainer.shard.graphs.values()), len(trainer.tables.values)
-    assert blocks.item_view
-    every = [b for b in (*blocks.bundle_view.layers, *blocks.item_view.layers, blocks.pooling) if isinstance(b, Block)]
-    return sum(int(b.lists.lengths.sum()) for b in every), sum(len(b.lists.starts) for b in every)
+def _edges_and_rows(stepper: Stepper, step: Step) -> tuple[int, int]:
+    if blocks := [layer.block for view in step.views for layer in view if isinstance(layer.block, Block)]:
+        return sum(int(b.csr.lengths.sum()) for b in blocks), sum(len(b.csr.starts) for b in blocks)
+    return sum(len(graph.neighbours) for graph in stepper.shard.graphs.values()), len(stepper.replica.tables.values)
 
 
 def step_against_floors(trainer: Trainer, count: int = 100) -> dict[str, Any]:
-    whole, spent = trainer.step_seconds(count), Counter[str]()
-    config, tables, steps = trainer.config, trainer.tables, trainer.stepper.planned(range(count), 0)
+    whole, spent, (config, stepper) = trainer.step_seconds(count), Counter[str](), trainer
+    replica, tables, steps = stepper.replica, stepper.replica.tables, stepper.planned(range(count), 0)
     step: list[Step] = []
 
-    def losses(fixed: list[torch.Tensor]) -> None:
-        given = Views(*(Rows.of(values, tables.workspace) for values in fixed))
-        total_loss(loss_terms(given, step[-1].batch, config), config).backward()
+    def propagation() -> torch.Tensor:
+        return torch.stack([view.sum() for view in _views(stepper, step[-1]).values()]).sum(0, keepdim=True)
+
+    def losses(views: dict[str, torch.Tensor]) -> None:
+        terms = replica.model.loss_terms({name: accumulating(rows) for name, rows in views.items()}, step[-1].batch)
+        torch.stack([weight * term for weight, term in terms.values()]).sum().backward()
 
     for number in range(count):
         times = {"batch and blocks": seconds(lambda: step.append(next(steps)))}
-        blocks = step[-1].blocks
-        times["propagation"] = seconds(partial(tables.differentiate, None, partial(_through_the_views, blocks)))
-        times["optimiser"] = seconds(partial(tables.update, None, number + 1, 0.0, 0.0))
-        tables.workspace.reset()
-        fixed = [view.values.clone().requires_grad_() for view in views(Rows.of(tables.values), blocks, True) if view]
+        times["propagation"] = seconds(partial(replica.differentiate, propagation))
+        times["optimiser"] = seconds(partial(replica.update, step[-1].lookup, number + 1, 0.0, 0.0))
+        fixed = {name: rows.detach().requires_grad_() for name, rows in _views(stepper, step[-1]).items()}
         spent.update(times | {"losses": seconds(partial(losses, fixed))})
         del step[:-1]
-    edges, rows = _edges_and_rows(trainer, blocks)
+    edges, rows = _edges_and_rows(stepper, step[-1])
     users, positives = len(step[-1].batch.users.rows), len(step[-1].batch.positives.rows)
     bandwidth, arithmetic = _peak_rates(getattr(torch, str(config.precision)), len(tables.values), tables.device)
     least = {
@@ -164,7 +165,7 @@ def step_against_floors(trainer: Trainer, count: int = 100) -> dict[str, Any]:
 def floors(bench: Bench) -> Figures:
     """Milliseconds in each phase of a step, and the least that its bytes or arithmetic allow."""
     for name in ("Youshu", "NetEase-subset"):
-        yield {"data": name} | step_against_floors(Trainer.of(bench.dataset(name)))
+        yield {"data": name} | step_against_floors(Trainer.of(bench.dataset(name), features="off"))
 
 
 BENCHMARKS = (epoch, evaluation, time_to_accuracy, floors)

@@ -24,8 +24,10 @@ from benchmarks.scale import against_stock_recipe
 from data_prep.dataset import TRAINING
 from hclbr_common.tasks import core_count
 from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.graph import steps as graph_steps
 from hclbr_dist.graph.shards import Shard
-from hclbr_dist.ops import device_blocks, rows
+from hclbr_dist.models.views import light_gcn
+from hclbr_dist.ops import blocks, memory
 from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.topk import top_k
 
@@ -47,7 +49,7 @@ def checks(bench: Bench) -> Figures:
 
 
 def _epoch_seconds(bench: Bench, name: str, cuda_graphs: bool) -> float:
-    trainer = Trainer.of(bench.dataset(name), bench.group, cuda_graphs=cuda_graphs)
+    trainer = Trainer.of(bench.dataset(name), bench.group, features="off", cuda_graphs=cuda_graphs)
     steps = trainer.stepper.pair_count / trainer.config.batch_size
     return steps * trainer.step_seconds(math.ceil(max(steps, 50)))
 
@@ -81,16 +83,16 @@ def accuracy(bench: Bench) -> Figures:
 
 def aggregation(bench: Bench) -> Figures:
     """Milliseconds for one sum over a whole graph, by each method. Ours is segments of SEGMENT."""
-    device = bench.group.device
+    device, hop = bench.group.device, light_gcn("user_item", [1], False)
     for name in CATALOGUES:
-        graph = Shard(bench.dataset(name), TRAINING, ProcessGroup()).graphs["item_view"]
-        weights, count = graph.column_scale(graph.neighbours), len(graph.degrees)
+        graph = Shard(bench.dataset(name), TRAINING, ProcessGroup(), set(hop.relations)).graph("user_item")
+        weights, count = hop.column_scale(graph.degrees[graph.neighbours]), len(graph.degrees)
         source, times = torch.randn(count, 64, device=device), {}
         for segment in (32, 128, 512, len(weights)):
-            with mock.patch.object(device_blocks, "SEGMENT", segment):
-                bags = device_blocks.Bags.on(device, graph.lists, weights)
-            times[f"segments of {segment}"] = _median_ms(lambda: bags.of(source))
-        offsets, columns, values = (rows.upload(part, device) for part in (graph.offsets, graph.neighbours, weights))
+            with mock.patch.object(blocks, "SEGMENT", segment):
+                bags = blocks.Bags.on(device, graph.csr, weights)
+            times[f"segments of {segment}"] = _median_ms(lambda: bags(source))
+        offsets, columns, values = (memory.upload(part, device) for part in (graph.offsets, graph.neighbours, weights))
         matrix = torch.sparse_csr_tensor(offsets, columns, values, size=(count, count), check_invariants=False)
         times["sparse CSR"] = _median_ms(lambda: matrix @ source)
         yield {"data": name, "edges": len(weights), "largest_degree": int(graph.degrees.max()), "ms": times}
@@ -99,13 +101,13 @@ def aggregation(bench: Bench) -> Figures:
 def floors(bench: Bench) -> Figures:
     """Milliseconds in each phase of a step without a CUDA graph, and the least that the card allows."""
     for name in CATALOGUES:
-        yield {"data": name} | step_against_floors(Trainer.of(bench.dataset(name), bench.group))
+        yield {"data": name} | step_against_floors(Trainer.of(bench.dataset(name), bench.group, features="off"))
 
 
 def sampled(bench: Bench) -> Figures:
     """Pairs a second on 10M users: ours, what the host's planning alone allows, and DGL's stock recipe."""
     dataset = bench.dataset("reference")
-    trainer = Trainer.of(dataset, bench.group, plan="sampled")
+    trainer = Trainer.of(dataset, bench.group, plan="sampled", features="off")
     yield {"planning_alone": trainer.planned_pairs_per_second()}
     yield against_stock_recipe(dataset, trainer)
 
@@ -126,7 +128,7 @@ def main() -> int:
     parser.add_argument("--rehearse", action="store_true", help="try this script out on a CPU")
     arguments = parser.parse_args()
     if arguments.rehearse:
-        rows.KERNEL_DEVICES = ()
+        memory.KERNEL_DEVICES, graph_steps.WHOLE_GRAPH_DEVICES = (), ("cpu",)
         shared.SHAPES.update(dict.fromkeys(shared.SHAPES, REHEARSAL_SHAPE))
     elif not torch.cuda.is_available():
         parser.error("torch sees no GPU")

@@ -30,7 +30,7 @@ def planning(bench: Bench) -> Figures:
 
 def against_stock_recipe(dataset: Dataset, trainer: Trainer) -> dict[str, float]:
     ours = trainer.config.batch_size / trainer.step_seconds(150, 20)
-    stock = StockRecipe(dataset, trainer.config, trainer.tables.device)
+    stock = StockRecipe(dataset, trainer.config, trainer.stepper.replica.tables.device)
     times = [seconds(stock.step) for _ in range(25)][5:]
     theirs = trainer.config.batch_size * len(times) / sum(times)
     return {"ours": ours, "stock": theirs, "ratio": ours / theirs}
@@ -59,7 +59,7 @@ def _worker(rank: int, size: int, small: str, large: str, steps: int, folder: st
     rate = trainer.stepper.pairs_per_step / trainer.step_seconds(steps, 10)
     figures = {"pairs_per_second": rate, "idle_gb": idle / 1e9}
     figures["gb_above_idle_in_steps"] = max(group.all_gather(_peak_bytes() - idle)) / 1e9
-    Inference(trainer.shard, trainer.tables, trainer.config).bundles()
+    Inference(trainer.stepper.shard, trainer.stepper.replica).all_bundles()
     figures["gb_above_idle_with_inference"] = max(group.all_gather(_peak_bytes() - idle)) / 1e9
     if group.is_leader:
         Path(folder, "figures.json").write_text(json.dumps(figures))

@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from data_prep.idmap import IdMap
 from data_prep.parquet import StoredParquet
@@ -22,6 +23,7 @@ RELATIONS = ("user_bundle", "user_item", "bundle_item")
 # Kept in one direction only, and only where there are any.
 DISLIKES = ("disliked_user_bundle", "disliked_user_item")
 EDGES_PER_ROW_GROUP = 1 << 19
+ATTRIBUTE_ROWS_AT_ONCE = 100_000
 
 
 class Split(IntEnum):
@@ -45,6 +47,10 @@ def ends(relation: str) -> tuple[str, str]:
 
 def reverse(relation: str) -> str:
     return "_".join(reversed(ends(relation)))
+
+
+def undirected(relation: str) -> str:
+    return relation if relation in RELATIONS else reverse(relation)
 
 
 def edge_file(folder: Location, relation: str, part: int) -> Location:
@@ -110,7 +116,7 @@ class Dataset:
         return self.manifest["fingerprint"]
 
     def edge_count(self, relation: str, splits: Sequence[Split] = tuple(Split)) -> int:
-        counts = self.manifest["edges"][relation if relation in RELATIONS else reverse(relation)]
+        counts = self.manifest["edges"][undirected(relation)]
         return sum(counts.get(split.name.lower(), 0) for split in splits)
 
     def checksum(self, file: Location) -> int | None:
@@ -152,6 +158,16 @@ class Dataset:
                     raise Damaged(stored.location)
                 keep = wanted_split[edges["split"]] & (source >= sources.start) & (source < sources.stop)
                 yield {name: edges[name][keep] for name in columns}
+
+    def attribute_batches(
+        self, kind: str, columns: list[str] | None = None, numbers: range = range(2**31)
+    ) -> Iterator[pa.RecordBatch]:
+        """The attributes of some or all numbers, in order. A node may have no row."""
+        if kind in self.manifest["attributes"]:
+            with self.parquet(attribute_file(self.folder, kind)).reading() as file:
+                for batch in file.iter_batches(ATTRIBUTE_ROWS_AT_ONCE, columns=columns and ["number", *columns]):
+                    start, stop = np.searchsorted(batch["number"].to_numpy(), [numbers.start, numbers.stop])
+                    yield from [batch[start:stop]] * bool(stop > start)
 
     def id_map(self, kind: str) -> IdMap:
         return IdMap(self.parquet(id_file(self.folder, kind)), self.counts[kind])

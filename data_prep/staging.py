@@ -21,6 +21,7 @@ from data_prep.reading.events import Event, EventReader, event_columns
 from data_prep.reading.ids import as_ids, null_words_in, without_words
 from data_prep.reading.parts import Part
 from data_prep.reading.timestamps import MONTH_FIRST, DateEvidence, as_timestamps
+from data_prep.reading.vectors import VECTOR, as_vectors
 from data_prep.scratch import new_file
 from data_prep.sql import lazy_database
 from hclbr_common.errors import InputError
@@ -288,7 +289,8 @@ class _Stager:
                 given[free_name] = plain(batch.column(position))
         columns = dict(values)
         for name, column in given.items():
-            if (attribute := as_attribute(column)) is None:
+            attribute = as_vectors(column, self.staged.origin) if name == VECTOR else None
+            if attribute is None and (attribute := as_attribute(column)) is None:
                 self.staged.unusable_attributes.add(name)
             else:
                 columns[name] = attribute

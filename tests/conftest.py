@@ -11,7 +11,8 @@ from hypothesis import HealthCheck, settings
 
 import hclbr_dist as api
 from hclbr_common.storage import Location
-from hclbr_dist.ops import rows
+from hclbr_dist.graph import steps
+from hclbr_dist.ops import memory
 from tests.helpers import QUICK, free_port, random_tables, write_source
 
 # Nothing in the tests may reach, or look for, a service outside this machine.
@@ -42,7 +43,8 @@ def pytest_runtest_setup(item):
 def device(request, monkeypatch):
     """A GPU, or the CPU with its kernels turned off, so that it runs the code that a GPU does."""
     if request.param == "cpu":
-        monkeypatch.setattr(rows, "KERNEL_DEVICES", ())
+        monkeypatch.setattr(memory, "KERNEL_DEVICES", ())
+        monkeypatch.setattr(steps, "WHOLE_GRAPH_DEVICES", ("cpu",))
     return torch.device(request.param)
 
 

@@ -1,16 +1,16 @@
-"""HCLBR's equations on dense float64 matrices. It shares no code with the product."""
+"""The models' equations on dense float64 matrices. It shares no code with the product."""
 
 import torch
 import torch.nn.functional as F
 
 
-def light_gcn(edges, left, right, layers, normalize):
+def light_gcn(edges, left, right, layers, normalize, coefficients=(1, 1, 1)):
     weights = edges / (edges.sum(1, keepdim=True).clamp(min=1) * edges.sum(0, keepdim=True).clamp(min=1)).sqrt()
     left_sum, right_sum = left, right
-    for _ in range(layers):
+    for coefficient in coefficients[:layers]:
         left, right = weights @ right, weights.T @ left
-        left_sum = left_sum + (F.normalize(left) if normalize else left)
-        right_sum = right_sum + (F.normalize(right) if normalize else right)
+        left_sum = left_sum + coefficient * (F.normalize(left) if normalize else left)
+        right_sum = right_sum + coefficient * (F.normalize(right) if normalize else right)
     return left_sum, right_sum
 
 
@@ -51,4 +51,33 @@ def loss_terms(graphs, vectors, user, positive, negative, shared, temperature):
         matrix = similarity(anchors, others)
         unchosen = (matrix * (1 - graphs["user_bundle"]))[user][:, shared].sum(1)
         terms[f"scl_{view}_view"] = -torch.log(matrix[user, positive] / (matrix[user, positive] + unchosen)).mean()
+    return terms
+
+
+def multicbr_fused(graphs, users, bundles, items, layers, normalize, view_weights):
+    """Users and bundles. The layers' coefficients are those of the authors' Youshu settings."""
+
+    def propagate(relation, left, right, first, *others):
+        coefficients = [other / first for other in (*others, others[-1])]
+        return light_gcn(graphs[relation], left, right, layers, normalize, coefficients)
+
+    def mean(relation, rows):
+        return graphs[relation] @ rows / graphs[relation].sum(1, keepdim=True).clamp(min=1)
+
+    users_ub, bundles_ub = propagate("user_bundle", users, bundles, 0.7, 0.2, 0.1)
+    users_ui, items_ui = propagate("user_item", users, items, 0.6, 0.2, 0.2)
+    bundles_bi, items_bi = propagate("bundle_item", bundles, items, 0.6, 0.1, 0.3)
+    ub, ui, bi = view_weights
+    return (
+        ub * users_ub + ui * users_ui + bi * mean("user_item", items_bi),
+        ub * bundles_ub + ui * mean("bundle_item", items_ui) + bi * bundles_bi,
+    )
+
+
+def multicbr_terms(users, bundles, user, positive, negative, temperature):
+    score = users @ bundles.T
+    terms = {"bpr": -torch.log(torch.sigmoid(score[user, positive] - score[user, negative])).mean()}
+    for kind, rows in (("user", users[user.unique()]), ("bundle", bundles[positive.unique()])):
+        matrix = torch.exp(unit(rows) @ unit(rows).T / temperature)
+        terms[f"contrast_{kind}"] = -torch.log(matrix.diag() / matrix.sum(1)).mean()
     return terms

@@ -14,11 +14,11 @@ from hclbr_dist import InputError, Recommender
 from hclbr_dist.cluster.preflight import collectives_work, gradient_error
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
-from hclbr_dist.graph import device_batches
-from hclbr_dist.ops import aggregate, device_blocks, device_topk, rows
+from hclbr_dist.graph import steps
+from hclbr_dist.ops import aggregate, blocks, memory, torch_topk
 from hclbr_dist.ops.csr import CSR
 from tests.helpers import QUICK
-from tests.steps import EXACT, assert_matches_the_equations, assert_passes_are_fair, one_step, parts_for
+from tests.steps import EXACT, assert_matches_the_equations, one_step, stepper_for
 
 LAYOUTS = [{"plan": "full"}, {"plan": "sampled", "tables": "replicated"}, {"plan": "sampled", "tables": "sharded"}]
 META = ProcessGroup(device=torch.device("meta"))
@@ -26,7 +26,8 @@ META = ProcessGroup(device=torch.device("meta"))
 
 def with_kernels(work):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rows, "KERNEL_DEVICES", ("cpu",))
+        patch.setattr(memory, "KERNEL_DEVICES", ("cpu",))
+        patch.setattr(steps, "WHOLE_GRAPH_DEVICES", ())
         return work()
 
 
@@ -34,18 +35,25 @@ def with_kernels(work):
 @pytest.mark.parametrize(("layers", "normalize"), [(0, True), (1, True), (2, True), (3, False)])
 def test_scores_losses_and_gradients_match_the_equations(tiny, device, monkeypatch, layout, layers, normalize):
     # So short that most lists have segments, and some have segments of segments.
-    monkeypatch.setattr(device_blocks, "SEGMENT", 2)
-    monkeypatch.setattr(aggregate, "DEVICE_ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(blocks, "SEGMENT", 2)
+    monkeypatch.setattr(aggregate, "TORCH_ROWS_AT_ONCE", 7)
     assert_matches_the_equations(tiny, ProcessGroup(device=device), **layout, layers=layers, normalize_layers=normalize)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    "settings", [{"augmentation": "edge"}, {"augmentation": "message"}, {"augmentation": "edge", "item_view": False}]
+    "settings",
+    [
+        {"augmentation": "edge"},
+        {"augmentation": "message"},
+        {"augmentation": "edge", "item_view": False},
+        {"augmentation": "edge", "model": "multicbr"},
+    ],
 )
-def test_a_device_drops_what_the_kernels_drop(tiny, device, layout, settings):
+def test_a_device_draws_and_drops_what_the_kernels_do(tiny, device, layout, settings):
     *_, step, terms, gradient = one_step(tiny, ProcessGroup(device=device), **layout, **settings, layers=2)
-    *_, expected_terms, expected = with_kernels(lambda: one_step(tiny, drawn=step.batch.drawn(), **settings, layers=2))
+    _, own, expected_terms, expected = with_kernels(lambda: one_step(tiny, **settings, layers=2))
+    np.testing.assert_equal(step.drawn, own.drawn)
     assert terms == pytest.approx(expected_terms, rel=1e-5)
     torch.testing.assert_close(gradient, expected, rtol=1e-3, atol=1e-6)
 
@@ -57,23 +65,24 @@ def test_bfloat16_stays_near_float32(tiny, device, layout):
     assert 0 < (rounded - exact).norm() / exact.norm() < 0.02
 
 
-def test_a_pass_draws_each_pair_once_with_a_negative_that_the_user_lacks(tiny, device):
-    assert_passes_are_fair(tiny, ProcessGroup(device=device))
+@pytest.mark.parametrize("augmentation", ["edge", "message"])
+def test_whole_graph_steps_follow_the_epochs_as_planned_ones_do(tiny, device, augmentation):
+    def trained(group):
+        stepper = stepper_for(tiny, group, augmentation=augmentation)
+        return stepper.run(range(8), 0, 0.01), type(stepper.steps)
 
-
-def test_a_batch_does_not_depend_on_where_its_round_began(tiny, device, monkeypatch):
-    *_, stepper = parts_for(tiny, ProcessGroup(device=device))
-    unbroken = [np.concatenate(step.batch.drawn()) for step in stepper.planned(range(12), 0)]
-    monkeypatch.setattr(device_batches, "VALUES_AT_ONCE", 1000)
-    resumed = [np.concatenate(step.batch.drawn()) for step in stepper.planned(range(5, 12), 5 * 48)]
-    np.testing.assert_array_equal(resumed, unbroken[5:])
+    (ours, whole), (expected, planned) = (
+        trained(ProcessGroup(device=device)),
+        with_kernels(lambda: trained(ProcessGroup())),
+    )
+    assert whole is not planned and ours == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("augmentation", ["edge", "message"])
 def test_steps_never_read_a_value_back_from_the_device(tiny, layout, augmentation):
     # The meta device holds no values, so reading one, or a shape that depends on one, raises.
-    *_, stepper = parts_for(tiny, META, **layout, augmentation=augmentation, layers=2, precision="bfloat16")
+    stepper = stepper_for(tiny, META, **layout, augmentation=augmentation, layers=2, precision="bfloat16")
     assert stepper.take(range(5), 0, 0.01).shape == (8,)
     with pytest.raises(NotImplementedError, match="meta"):
         stepper.run(range(1), 0, 0.01)
@@ -82,9 +91,9 @@ def test_steps_never_read_a_value_back_from_the_device(tiny, layout, augmentatio
 def test_top_k_reads_nothing_back_and_holds_only_a_tile_of_scores():
     users, bundles = torch.empty(3000, 128, device="meta"), torch.empty(10**6, 128, device="meta")
     with Recorder() as recorder:
-        found, _ = device_topk.top_rows(users, bundles, 20, CSR.of([[user] for user in range(3000)]))
+        found, _ = torch_topk.top_rows(users, bundles, 20, CSR.of([[user] for user in range(3000)]))
     assert found.shape == (3000, 20)
-    assert max(np.prod(shape) for _, *tensors in recorder.calls for _, shape in tensors) <= device_topk.SCORES_AT_ONCE
+    assert max(np.prod(shape) for _, *tensors in recorder.calls for _, shape in tensors) <= torch_topk.SCORES_AT_ONCE
 
 
 class Recorder(TorchDispatchMode):
@@ -105,15 +114,14 @@ class Recorder(TorchDispatchMode):
 @pytest.mark.parametrize("augmentation", ["edge", "message"])
 def test_every_full_step_is_the_same_operations_on_the_device_alone(tiny, augmentation):
     """That is what a CUDA graph needs."""
-    _, _, tables, stepper = parts_for(tiny, META, augmentation=augmentation, layers=2)
-    recorders, steps = [], set()
+    stepper, recorders, batches = stepper_for(tiny, META, augmentation=augmentation, layers=2), [], []
     for step in stepper.planned(range(6), 0):
         with Recorder() as recorder:
             stepper.differentiate(step)
-        tables.update(None, 1, 0.01, 0.0)
+        stepper.replica.update(step.lookup, 1, 0.01, 0.0)
         recorders.append(recorder)
-        steps.add(id(step))
-    assert len(steps) == 1
+        batches.append(tree_leaves(step.batch))
+    assert all(own is first for batch in batches for own, first in zip(batch, batches[0], strict=True))
     assert all((r.calls, r.scalars) == (recorders[0].calls, recorders[0].scalars) for r in recorders)
     assert {device for _, *tensors in recorders[0].calls for device, _ in tensors} == {"meta"}
 
@@ -145,7 +153,7 @@ def in_process(rank, size, dataset, folder, device_type):
     if device_type == "cuda":
         torch.cuda.set_device(rank)
     else:
-        rows.KERNEL_DEVICES = ()
+        memory.KERNEL_DEVICES, steps.WHOLE_GRAPH_DEVICES = (), ("cpu",)
     dist.init_process_group(
         "nccl" if device_type == "cuda" else "gloo", f"file://{folder}/meeting", world_size=size, rank=rank
     )
@@ -168,11 +176,11 @@ def test_a_cuda_graph_trains_as_plain_steps_do_and_neither_synchronises(tiny, au
     found = []
     for cuda_graphs in (False, True):
         group = ProcessGroup(device=torch.device("cuda"))
-        _, _, tables, stepper = parts_for(tiny, group, augmentation=augmentation, cuda_graphs=cuda_graphs)
+        stepper = stepper_for(tiny, group, augmentation=augmentation, cuda_graphs=cuda_graphs)
         stepper.run(range(1), 0, 0.01)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            found.append((stepper.take(range(1, 12), 48, 0.01), tables.values))
+            found.append((stepper.take(range(1, 12), 48, 0.01), stepper.replica.tables.values))
         finally:
             torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close(found[0], found[1], rtol=1e-3, atol=1e-3)

@@ -16,19 +16,22 @@ from tests.steps import assert_matches_the_equations, assert_passes_are_fair, on
 
 @pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize("layers", [0, 1, 2, 3])
-def test_scores_losses_and_gradients_match_the_equations(tiny, layers, normalize):
-    assert_matches_the_equations(tiny, ProcessGroup(), layers=layers, normalize_layers=normalize)
+@pytest.mark.parametrize("model", ["hclbr", "multicbr"])
+def test_scores_losses_and_gradients_match_the_equations(tiny, model, layers, normalize):
+    assert_matches_the_equations(tiny, ProcessGroup(), model=model, layers=layers, normalize_layers=normalize)
 
 
 @pytest.mark.parametrize("tables", ["replicated", "sharded"])
 @pytest.mark.parametrize("augmentation", ["none", "edge", "message"])
 @pytest.mark.parametrize("layers", [1, 2, 3])
-def test_plans_agree_when_the_fanout_is_unlimited(tiny, layers, augmentation, tables):
-    *_, terms, gradient = one_step(tiny, layers=layers, augmentation=augmentation)
-    *_, sampled_terms, sampled = one_step(tiny, layers=layers, augmentation=augmentation, plan="sampled", tables=tables)
+@pytest.mark.parametrize("model", ["hclbr", "multicbr"])
+def test_plans_agree_when_the_fanout_is_unlimited(tiny, model, layers, augmentation, tables):
+    settings = {"model": model, "layers": layers, "augmentation": augmentation}
+    *_, terms, gradient = one_step(tiny, **settings)
+    *_, sampled_terms, sampled = one_step(tiny, **settings, plan="sampled", tables=tables)
     assert sampled_terms == pytest.approx(terms, rel=1e-5)
     torch.testing.assert_close(sampled, gradient, rtol=1e-3, atol=1e-6)
-    assert (augmentation == "none") == (terms == one_step(tiny, layers=layers)[-2])
+    assert (augmentation == "none") == (terms == one_step(tiny, model=model, layers=layers)[-2])
 
 
 @pytest.mark.parametrize("settings", [{}, {"plan": "sampled", "tables": "sharded"}])
@@ -57,10 +60,10 @@ def test_a_pass_draws_each_pair_once_with_a_negative_that_the_user_lacks(tiny):
 
 
 def test_a_sampled_sum_estimates_the_full_one(tiny):
-    shard = Shard(tiny, TRAINING, ProcessGroup())
+    shard = Shard(tiny, TRAINING, ProcessGroup(), {"bundle_user"})
     nodes = np.arange(shard.ownership.node_count, dtype=np.int32)
     request, sampler = (
-        Request("bundle_view", nodes, np.zeros(len(nodes), np.int8)),
+        Request("user_bundle", nodes, np.zeros(len(nodes), np.int8)),
         SampledNeighbours(shard, [2], ProcessGroup()),
     )
     weights = np.zeros((len(nodes), len(nodes)))
@@ -70,7 +73,7 @@ def test_a_sampled_sum_estimates_the_full_one(tiny):
         assert lists.lengths.max() == 2
         np.add.at(weights, (rows, columns), scale[rows] / 500)
     expected = np.zeros_like(weights)
-    expected[shard.graphs["bundle_view"].lists.pairs()] = 1
+    expected[shard.graphs["user_bundle"].csr.pairs()] = 1
     assert np.abs(weights - expected).max() < 0.4
     assert ((weights > 0) == (expected > 0)).all()
 
@@ -88,12 +91,12 @@ print(planning_thread().submit(dgl.utils.get_num_threads).result())
 
 
 def test_edge_dropout_drops_both_directions_at_its_rate(shop):
-    shard = Shard(shop, TRAINING, ProcessGroup())
+    shard = Shard(shop, TRAINING, ProcessGroup(), {"user_item", "item_user"})
     nodes = np.arange(shard.ownership.node_count, dtype=np.int32)
     kept = []
     for key in (1, 2):
-        ((lists, _),) = AllNeighbours(shard).find([Request("item_view", nodes, nodes * 0)], EdgeDropout(key, 0.3), 0)
+        ((lists, _),) = AllNeighbours(shard).find([Request("user_item", nodes, nodes * 0)], EdgeDropout(key, 0.3), 0)
         kept.append(set(zip(*lists.pairs(), strict=True)))
         assert kept[-1] == {(column, row) for row, column in kept[-1]}
-        assert len(kept[-1]) / len(shard.graphs["item_view"].neighbours) == pytest.approx(0.7, abs=0.02)
+        assert len(kept[-1]) / len(shard.graphs["user_item"].neighbours) == pytest.approx(0.7, abs=0.02)
     assert kept[0] != kept[1]

@@ -4,11 +4,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hclbr_dist.ops import device_topk, topk, updates
-from hclbr_dist.ops.aggregate import Block, Mask
+from hclbr_dist.ops import topk, torch_topk, updates
+from hclbr_dist.ops.aggregate import Finish, aggregate, gather
+from hclbr_dist.ops.blocks import Block, Mask
 from hclbr_dist.ops.csr import CSR, distinct
-from hclbr_dist.ops.device_blocks import Bags
-from hclbr_dist.ops.rows import Rows, upload
+from hclbr_dist.ops.memory import scratch
+from hclbr_dist.ops.similarity import pair_dots
 
 seeds = st.integers(0, 2**31)
 
@@ -28,32 +29,58 @@ def test_aggregation_matches_a_dense_product(seed, width, threads):
     dense[lists.pairs()] = 1
     dense = torch.from_numpy(dense * block.row_scale[:, None] * block.column_scale)
     source = torch.from_numpy(rng.standard_normal((90, width), np.float32)).requires_grad_()
-    slopes = torch.from_numpy(rng.standard_normal((150, width), np.float32))
+    upstream = torch.from_numpy(rng.standard_normal((150, width), np.float32))
     torch.set_num_threads(threads)
     try:
-        out = block.aggregate(Rows.of(source)).values
-        out.backward(slopes)
+        out = aggregate(block, source)
+        out.backward(upstream)
         assert torch.get_num_threads() == threads
     finally:
         torch.set_num_threads(before)
     torch.testing.assert_close(out, dense @ source, rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(source.grad, dense.T @ slopes, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(source.grad, dense.T @ upstream, rtol=1e-4, atol=1e-4)
 
 
 def test_gradients_do_not_depend_on_the_number_of_threads():
     rng, before, found = np.random.default_rng(0), torch.get_num_threads(), []
     block = Block(CSR.from_lengths(np.full(20_000, 3), rng.integers(500, size=60_000, dtype=np.int32)))
-    source, slopes = torch.randn(500, 64, requires_grad=True), torch.randn(20_000, 64)
+    source, upstream = torch.randn(500, 64, requires_grad=True), torch.randn(20_000, 64)
     for threads in (1, 2, before):
         torch.set_num_threads(threads)
-        found += torch.autograd.grad(block.aggregate(Rows.of(source), normalize=True).values, source, slopes)
+        found += torch.autograd.grad(aggregate(block, source, Finish(normalize=True)), source, upstream)
     assert torch.equal(found[0], found[1])
 
 
+def test_kernels_and_ordinary_operations_share_tensors_freely():
+    def loss(source, pick, dots):
+        picked = pick(source)
+        mixed = picked.tanh() + picked.T.contiguous().T
+        return dots(picked, picked).sum() + dots(mixed, picked).square().sum() + picked[1:, :3].sum() + source.sum()
+
+    torch.manual_seed(0)
+    source, rows = torch.randn(9, 64, requires_grad=True), torch.tensor([4, 0, 7], dtype=torch.int32)
+    pairs = torch.tensor([[0, 1, 2, 2], [1, 1, 0, 1]], dtype=torch.int32)
+    ours = loss(source, lambda s: gather(s, rows), lambda a, b: pair_dots(a, pairs[0], b, pairs[1]))
+    plain = loss(source.double(), lambda s: s[rows], lambda a, b: (a[pairs[0]] * b[pairs[1]]).sum(1))
+    (expected,) = torch.autograd.grad(plain, source)
+    for _ in range(2):
+        torch.testing.assert_close(
+            torch.autograd.grad(ours, source, retain_graph=True)[0], expected, rtol=1e-4, atol=1e-3
+        )
+
+
+def test_a_scratch_buffer_is_reused_only_once_nothing_refers_to_it():
+    first = scratch(777, 64, cpu := torch.device("cpu"))
+    address, part = first.data_ptr(), first[5:].numpy()
+    del first
+    assert (second := scratch(777, 64, cpu)).data_ptr() != address
+    del part
+    assert scratch(777, 64, cpu).data_ptr() == address != second.data_ptr()
+
+
 def test_message_dropout_masks_values_independently_at_its_rate():
-    block = Block.picking(np.arange(4000))
-    block.mask = Mask.of(np.arange(4000), 1, 0.3)
-    kept = block.aggregate(Rows.of(torch.ones(4000, 64))).values.numpy()
+    block = Block.picking(np.arange(4000))._replace(mask=Mask.of(np.arange(4000), 1, 0.3))
+    kept = aggregate(block, torch.ones(4000, 64)).numpy()
     assert np.abs(kept.mean(0) - 0.7).max() < 0.04
     assert np.abs(np.corrcoef(kept.T) - np.eye(64)).max() < 0.08
 
@@ -79,30 +106,26 @@ def test_adam_matches_torch():
 
 
 def test_row_updates_follow_their_formula_and_leave_other_rows_alone():
-    assert_row_updates_follow_their_formula(updates.update_rows, torch.device("cpu"))
+    assert_row_updates_follow_their_formula(torch.device("cpu"))
 
 
 def test_row_updates_on_a_device_do_too(device):
-    def update(table, state, rows, entries, gradients, *rates):
-        parts = upload(rows, device), Bags.on(device, entries), upload(np.float32(entries.lengths), device)
-        updates.update_rows_with_torch(table, state, *parts, gradients.to(device), *rates)
-
-    assert_row_updates_follow_their_formula(update, device)
+    assert_row_updates_follow_their_formula(device)
 
 
-def assert_row_updates_follow_their_formula(update, device):
+def assert_row_updates_follow_their_formula(device):
     torch.manual_seed(0)
     table, state = torch.randn(6, 64, device=device), torch.zeros(6, 2, device=device)
     expected, squares = table.double().cpu(), {row: [] for row in range(6)}
     for rows, entries in (([1, 4], [[0, 2], [1]]), ([4], [[2]]), ([1, 5], [[1], [0]])):
         gradients = torch.randn(3, 64)
         for row, own in zip(rows, entries, strict=True):
-            slope = gradients[own].double().sum(0) + 0.1 * len(own) * expected[row]
-            squares[row].insert(0, slope.square().mean().item())
+            summed = (gradients[own].double().sum(0) + 0.1 * len(own) * expected[row]) / 2
+            squares[row].insert(0, summed.square().mean().item())
             expected[row] -= (
-                0.01 * slope / np.average(squares[row], weights=0.99 ** np.arange(len(squares[row]))) ** 0.5
+                0.01 * summed / np.average(squares[row], weights=0.99 ** np.arange(len(squares[row]))) ** 0.5
             )
-        update(table, state, np.int32(rows), CSR.of(entries), gradients, 0.01, 0.1)
+        updates.row_update(table, state, np.int32(rows), CSR.of(entries))(gradients.to(device), 0.01, 0.1, 0.5)
     torch.testing.assert_close(table.double().cpu(), expected, rtol=1e-5, atol=1e-6)
 
 
@@ -124,8 +147,8 @@ def assert_top_k_matches_a_full_sort(seed, bundles, k, device):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(topk, "USERS_PER_TILE", 16)
         patch.setattr(topk, "SCORES_PER_TILE", 2048)
-        patch.setattr(device_topk, "SCORES_AT_ONCE", 40_000)
-        patch.setattr(device_topk, "GROUP", 8)
+        patch.setattr(torch_topk, "SCORES_AT_ONCE", 40_000)
+        patch.setattr(torch_topk, "GROUP", 8)
         best, found = topk.top_k(left, right.to(device), k, known, allowed)
     for user, row in enumerate((left @ right.T).tolist()):
         scores = {bundle: score for bundle, score in enumerate(row) if allowed[bundle]}

@@ -152,7 +152,7 @@ def test_plateaus_cut_the_rate_and_then_stop(shop, tmp_path, monkeypatch):
     assert [row["learning_rate"] for row in metrics["history"]] == pytest.approx([0.01] * 4 + [0.003] * 2)
 
 
-@pytest.mark.parametrize("model", ["crosscbr", "lightgcn", "bpr", "cecf", "popularity"])
+@pytest.mark.parametrize("model", ["multicbr", "crosscbr", "lightgcn", "bpr", "cecf", "popularity"])
 def test_every_model_trains_evaluates_and_serves(shop, tmp_path, model):
     metrics = api.train(shop.location, tmp_path / "run", **QUICK, model=model)
     own = metrics["baselines"]["embeddings" if Config.of({"model": model}).has_embeddings else model]

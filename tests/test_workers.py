@@ -1,5 +1,6 @@
 """Several workers against one, on real Gloo groups."""
 
+import itertools
 import json
 import time
 from dataclasses import replace
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from data_prep.dataset import KINDS, TRAINING, Dataset
+from data_prep.dataset import KINDS, Dataset
 from hclbr_common.errors import InputError
 from hclbr_common.storage import Location
 from hclbr_dist.cluster.launch import require_shared
@@ -20,62 +21,70 @@ from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.distributed.tables import ShardedTables
 from hclbr_dist.graph import inference
-from hclbr_dist.graph.shards import Shard
 from hclbr_dist.store.checkpoints import Checkpoints, LoopState
 from hclbr_dist.store.run import Run
 from hclbr_dist.training import stepper
 from hclbr_dist.training.defaults import settle
 from hclbr_dist.training.pipeline import run_worker
-from hclbr_dist.training.stepper import Stepper, make_tables
+from hclbr_dist.training.stepper import untrained
 from hclbr_dist.training.warm_start import start_from
 from tests.helpers import QUICK, without_ids
-from tests.steps import parts_for
+from tests.steps import stepper_for
 
 LAYOUTS = [("full", "replicated"), ("sampled", "replicated"), ("sampled", "sharded")]
 SHARDED = QUICK | {"plan": "sampled", "tables": "sharded", "precision": "float32", "rerank": True, "device": "cpu"}
+MODELS = {
+    "encoded": {},
+    "deep": {"layers": 2, "augmentation": "message", "features": "off"},
+    "multicbr": {"model": "multicbr"},
+}
 
 
 def config_for(dataset, **settings):
     return settle(Config.of(SHARDED | settings), dataset, 1)
 
 
-def whole(tables, group):
-    """Every row's values and optimiser state."""
-    matrix = torch.cat([tables.values, *tables.state.values()], 1).numpy()
-    return np.concatenate([np.concatenate(group.all_gather(matrix[tables.ownership.rows(kind)])) for kind in KINDS])
+def whole(replica, with_optimiser=True):
+    """Every row's values and optimiser state, and then the dense parameters'."""
+    tables, group = replica.tables, replica.tables.ownership.group
+    matrix = torch.cat([tables.values, *(tables.state.values() if with_optimiser else ())], 1).numpy()
+    rows = [np.concatenate(group.all_gather(matrix[tables.ownership.rows(kind)])) for kind in KINDS]
+    return np.concatenate([np.ravel(part) for part in (*rows, *replica.dense_state(with_optimiser).values())])
 
 
 def measure(group, dataset, folder):
-    found = {}
-    for plan, tables in LAYOUTS:
-        for layers, augmentation in ((1, "edge"), (2, "message")):
-            config = config_for(
-                dataset, plan=plan, tables=tables, layers=layers, augmentation=augmentation, fanouts=[10**6]
-            )
-            found[f"{plan} {tables} {layers}"] = gradient_error(dataset, config, group)
+    found, arrays = {}, {}
+    for (plan, tables), (name, settings) in itertools.product(LAYOUTS, MODELS.items()):
+        config = config_for(dataset, plan=plan, tables=tables, fanouts=[10**6], **settings)
+        found[f"{plan} {tables} {name}"] = gradient_error(dataset, config, group)
 
     inference.SLAB_BYTES = 70 * 256
-    config, shard = config_for(dataset, layers=2), Shard(dataset, TRAINING, group)
-    tables = make_tables(dataset.counts, config, group)
-    tables.initialise(0)
-    exact = inference.Inference(shard, tables, config)
-    users = np.concatenate(group.all_gather(exact.users(np.array(shard.ownership.numbers("user"))).numpy()))
-    arrays = {"scores": users @ exact.bundles().numpy().T}
+    for model in ("hclbr", "multicbr"):
+        steps = stepper_for(dataset, group, model=model, layers=2, plan="sampled", tables="sharded")
+        exact = inference.Inference(steps.shard, steps.replica)
+        arrays[model] = np.concatenate(group.all_gather(exact.vectors("user").numpy())) @ exact.all_bundles().numpy().T
 
-    checkpoints = Checkpoints(Location.of(folder / "checkpoints"), group)
-    if not checkpoints.restore(tables):
-        Stepper(shard, tables, config, group).run(range(5), 0, 0.01)
-        checkpoints.save(tables, LoopState(step=5))
-    arrays["checkpoint"] = whole(tables, group)
+    steps, checkpoints = (
+        untrained(dataset, config_for(dataset), group),
+        Checkpoints(Location.of(folder / "kept"), group),
+    )
+    found["module"] = type(steps.replica.module).__name__
+    if not checkpoints.restore(steps.replica):
+        steps.run(range(5), 0, 0.01)
+        checkpoints.save(steps.replica, LoopState(step=5))
+    arrays["checkpoint"] = whole(steps.replica)
+    steps.run(range(5, 8), 5 * steps.pairs_per_step, 0.01)
+    (own := Checkpoints(Location.of(folder / f"own-{group.size}"), group)).save(steps.replica, LoopState(step=8))
+    own.restore((resumed := untrained(dataset, config_for(dataset), group)).replica)
+    for name, going_on in (("unbroken", steps), ("resumed", resumed)):
+        going_on.run(range(8, 12), 8 * steps.pairs_per_step, 0.01)
+        arrays[name] = whole(going_on.replica)
+    found["dense agree"] = len(set(group.all_gather(steps.replica.model.encoder.tokens.detach().numpy().tobytes())))
 
     for plan, kind in LAYOUTS:
-        config = config_for(dataset, plan=plan, tables=kind)
-        tables = make_tables(dataset.counts, config, group)
-        tables.initialise(0)
-        start_from(
-            Run.open(folder / "yesterday"), dataset, Shard.for_plan(plan, dataset, TRAINING, group), tables, config
-        )
-        arrays[f"warm {plan} {kind}"] = whole(tables, tables.ownership.group)[:, :64]
+        steps = untrained(dataset, config_for(dataset, plan=plan, tables=kind), group)
+        start_from(Run.open(folder / "yesterday"), dataset, steps.shard, steps.replica)
+        arrays[f"warm {plan} {kind}"] = whole(steps.replica, with_optimiser=False)
 
     # The first group trains. The others find the run at its last step, and only evaluate it again.
     config, place = replace(config_for(dataset), workers=group.size), Location.of(folder / "run")
@@ -107,20 +116,30 @@ def results(shop, shop_run, tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.parametrize("workers", [1, 2, 3])
 @pytest.mark.parametrize(("plan", "tables"), LAYOUTS)
 def test_a_step_equals_one_worker_averaging_the_same_batches(results, workers, plan, tables):
-    assert all(results[workers][f"{plan} {tables} {layers}"] < 1e-4 for layers in (1, 2))
+    """The loss, the tables' gradient and the encoder's."""
+    assert all(results[workers][f"{plan} {tables} {name}"] < 1e-4 for name in MODELS)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3])
+def test_samples_sharded_tables_and_ddp_together_resume_exactly(results, workers):
+    found = results[workers]
+    assert (found["module"] == "DistributedDataParallel") == (workers > 1) and found["dense agree"] == 1
+    assert (found["unbroken"][-1000:] != found["checkpoint"][-1000:]).any()
+    np.testing.assert_array_equal(found["resumed"], found["unbroken"])
 
 
 @pytest.mark.parametrize("workers", [2, 3])
 def test_inference_over_shards_is_exact(results, workers):
-    np.testing.assert_allclose(results[workers]["scores"], results[1]["scores"], atol=1e-4)
+    for model in ("hclbr", "multicbr"):
+        np.testing.assert_allclose(results[workers][model], results[1][model], atol=1e-4)
 
 
 @pytest.mark.parametrize("workers", [1, 3])
 def test_a_checkpoint_from_two_workers_loads_whole_on_other_counts(results, workers):
-    assert results[2]["checkpoint"][:, -1].any()
+    assert results[2]["checkpoint"][-1000:].any()
     np.testing.assert_array_equal(results[workers]["checkpoint"], results[2]["checkpoint"])
 
 
@@ -143,7 +162,7 @@ def test_a_warm_start_is_the_same_at_any_worker_count(results, workers, plan, ta
 def stuck_in_a_step(rank, dataset, folder):
     dist.init_process_group("gloo", f"file://{folder}/meeting", world_size=2, rank=rank)
     group, dataset = ProcessGroup.joined(torch.device("cpu")), Dataset.open(dataset)
-    *_, steps = parts_for(dataset, group)
+    steps = stepper_for(dataset, group)
     steps.run(range(1), 0, 0.01)
     steps.run(range(1, 3), 0, 0.01)
     stepper.STUCK_SECONDS = 1
@@ -159,7 +178,7 @@ def test_a_worker_whose_peer_is_stuck_ends_so_that_ray_restarts_them(tiny, tmp_p
 
 
 def test_the_preflight_fails_gradients_that_are_not_numbers(tiny, monkeypatch):
-    monkeypatch.setattr(ShardedTables, "dense_gradient", lambda self, _: torch.full_like(self.values, torch.nan))
+    monkeypatch.setattr(ShardedTables, "gradient", lambda self, _: torch.full_like(self.values, torch.nan))
     assert not gradient_error(tiny, config_for(tiny), ProcessGroup()) < TOLERANCE
 
 

@@ -2,10 +2,11 @@
 
 import re
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_prep.reading.arrays import is_number
+from data_prep.reading.arrays import is_number, plain
 from data_prep.reading.columns import tidy
 
 # The names that pandas, Polars, Dask, Spark and R give to row numbers.
@@ -36,3 +37,16 @@ def as_attribute(column: pa.Array) -> pa.Array | None:
     except pa.ArrowException:
         return None
     return pc.if_else(pc.equal(text, ""), None, text)
+
+
+def attribute_text(column: pa.Array) -> pa.Array:
+    attribute = as_attribute(plain(column))
+    text = pa.nulls(len(column), pa.string()) if attribute is None else attribute.cast(pa.string())
+    return pc.utf8_lower(pc.utf8_trim_whitespace(text))
+
+
+def attribute_numbers(column: pa.Array) -> np.ndarray:
+    """NaN where a value is not a number."""
+    text = attribute_text(column)
+    numeric = pc.if_else(pc.match_substring_regex(text, r"^-?\d+([.,]\d+)?$"), text, None)
+    return pc.replace_substring(numeric, ",", ".").cast(pa.float64()).to_numpy(zero_copy_only=False)

@@ -3,10 +3,11 @@
 import argparse
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, get_origin
 
 from data_prep.options import PrepareOptions, SynthOptions
 from hclbr_common.errors import InputError
+from hclbr_common.options import choices
 from hclbr_dist.config import Config, RecommendOptions
 
 
@@ -15,20 +16,21 @@ def settings_rows() -> list[tuple[str, str, str]]:
     rows = []
     for entry in fields(Config):
         default = ",".join(map(str, entry.default)) if isinstance(entry.default, tuple) else str(entry.default).lower()
-        kinds = [kind for kind in (entry.type, *get_args(entry.type)) if get_origin(kind) is Literal]
-        choices = f" ({', '.join(get_args(kinds[0]))})" if kinds else ""
-        rows.append((entry.name, "auto" if entry.default is None else default, entry.metadata["doc"] + choices))
+        words = f" ({', '.join(choices(entry))})" if choices(entry) else ""
+        rows.append((entry.name, "auto" if entry.default is None else default, entry.metadata["help"] + words))
     return rows
 
 
 def _add_options(parser: argparse.ArgumentParser, options: type) -> None:
     for entry in fields(options):
-        argument = dict(entry.metadata)
+        argument = {key: entry.metadata[key] for key in entry.metadata.keys() & {"help", "metavar"}}
+        if words := choices(entry):
+            argument.setdefault("metavar", f"{{{','.join(words)}}}")
         if entry.type is bool:
             argument["action"] = "store_true"
-        elif get_origin(entry.type) is dict:
+        elif get_origin(entry.type) is dict or "repeats" in entry.metadata:
             argument["action"] = "append"
-        elif entry.default is not None:
+        if entry.type is not bool and isinstance(entry.default, str | int | float):
             argument["help"] += f" (default: {entry.default})"
         parser.add_argument("--" + entry.name.replace("_", "-"), default=argparse.SUPPRESS, **argument)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from data_prep.dataset import MANIFEST, Dataset
+from data_prep.dataset import KINDS, MANIFEST, Dataset
 from data_prep.options import SynthOptions
 from data_prep.prepare import prepare
 from data_prep.synth import synth
@@ -23,9 +23,10 @@ from hclbr_dist.cluster.launch import RayLauncher, require_shared
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.inference import Inference
+from hclbr_dist.graph.steps import Step
 from hclbr_dist.tracking.wandb_run import check_login
 from hclbr_dist.training.defaults import settle
-from hclbr_dist.training.stepper import untrained
+from hclbr_dist.training.stepper import Stepper, untrained
 
 TOLERANCE = 1e-3
 COLLECTIVES_SECONDS, PLAN_SECONDS = 60, 300
@@ -34,30 +35,34 @@ Outcome = tuple[str, bool, str]
 
 def _trial_run(dataset: Dataset, config: Config, group: ProcessGroup) -> tuple[float, float, bool]:
     """The loss of ten steps and of ten more, and whether inference then gives finite vectors."""
-    shard, tables, stepper = untrained(dataset, config, group)
-    before, after = (
-        stepper.run(range(first, first + 10), first * stepper.pairs_per_step, 0.05)["total"] for first in (0, 10)
-    )
+    stepper = untrained(dataset, config, group)
+    before, after = (stepper.run(range(at, at + 10), at * stepper.pairs_per_step, 0.05)["total"] for at in (0, 10))
     with group.deadline(PLAN_SECONDS):
-        return before, after, all(group.all_gather(bool(Inference(shard, tables, config).bundles().isfinite().all())))
+        vectors = Inference(stepper.shard, stepper.replica).all_bundles()
+        return before, after, all(group.all_gather(bool(vectors.isfinite().all())))
+
+
+def _gradients(stepper: Stepper, step: Step) -> list[torch.Tensor]:
+    """A step's loss, the gradient of this worker's rows, and that of each dense parameter."""
+    loss, dense = stepper.differentiate(step)[-1], stepper.replica.model.parameters()
+    found = loss, stepper.replica.tables.gradient(step.lookup), *(p * 0 if p.grad is None else p.grad for p in dense)
+    return [tensor.detach().to("cpu", copy=True) for tensor in found]
 
 
 def gradient_error(dataset: Dataset, config: Config, group: ProcessGroup) -> float:
-    """How far one step's loss and gradient are from those of a lone CPU worker which averages the same batches."""
-    _, tables, stepper = untrained(dataset, config, group)
-    step = next(stepper.planned(range(1), 0))
-    loss = sum(group.all_gather(float(stepper.differentiate(step)["total"])))
+    """How far one step's loss and gradients are from those of a lone CPU worker which averages the same batches."""
+    stepper = untrained(dataset, config, group)
+    found = _gradients(stepper, step := next(stepper.planned(range(1), 0)))
+    found[0] = torch.tensor(np.mean(group.all_gather(float(found[0]))))
 
-    _, lone_tables, lone = untrained(dataset, replace(config, plan="full", tables="replicated"), ProcessGroup())
-    expected = torch.zeros(())
-    for drawn in group.all_gather(step.batch.drawn()):
-        loss -= float(lone.differentiate(lone.planner.plan(lone.batches.assemble(*drawn), 0, 0))["total"])
-        expected = expected + lone_tables.dense_gradient(None) / group.size
-        lone_tables.update(None, 1, rate=0.0, decay=0.0)
-    own_nodes = tables.ownership.nodes_of(np.arange(tables.ownership.row_count, dtype=np.int32))
-    error = (tables.dense_gradient(step.ticket).cpu() - expected[own_nodes]).abs().max() / expected.abs().max()
+    lone = untrained(dataset, replace(config, plan="full", tables="replicated"), ProcessGroup())
+    batches = (lone.batches.assemble(*nodes) for nodes in group.all_gather(step.drawn.picked_nodes()))
+    each = [_gradients(lone, lone.steps.of(batch, 0, 0)) for batch in batches]
+    expected = [torch.stack(alike).mean(0) for alike in zip(*each, strict=True)]
+    expected[1] = torch.cat([expected[1][stepper.replica.tables.ownership.nodes(kind)] for kind in KINDS])
+    errors = [float((a - b).abs().max() / (b.abs().max() + 1e-30)) for a, b in zip(found, expected, strict=True)]
     # NumPy's maximum keeps a NaN, where Python's may drop it.
-    return float(np.max([abs(loss) / group.size, *group.all_gather(float(error))]))
+    return float(np.max(group.all_gather(errors)))
 
 
 def collectives_work(group: ProcessGroup) -> bool:

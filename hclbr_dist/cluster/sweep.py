@@ -13,9 +13,9 @@ import yaml
 
 from data_prep.dataset import Dataset
 from data_prep.generations import held_dataset
-from data_prep.options import plain_value
 from hclbr_common.errors import Diverged, InputError, Pruned
 from hclbr_common.lock import LOCK, locked
+from hclbr_common.options import plain_value
 from hclbr_common.storage import Location, PathLike
 from hclbr_dist.cluster.capacity import node_types, place_on
 from hclbr_dist.cluster.connection import connected, lasting

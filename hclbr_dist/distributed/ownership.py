@@ -50,11 +50,6 @@ class Ownership:
         kinds = (nodes >= self.first_node["bundle"]).view(np.int8) + (nodes >= self.first_node["item"])
         return nodes - shifts[kinds]
 
-    def nodes_of(self, rows: np.ndarray) -> np.ndarray:
-        shifts = np.array([self.nodes(kind).start - self.rows(kind).start for kind in KINDS], np.int32)
-        kinds = (rows >= self.rows("bundle").start).view(np.int8) + (rows >= self.rows("item").start)
-        return rows + shifts[kinds]
-
 
 class Route:
     """The one exchange that sharding needs: send nodes to their owners, and bring the answers back.

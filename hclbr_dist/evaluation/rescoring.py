@@ -5,12 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from data_prep.dataset import KINDS, TRAINING, Dataset, Split, ends
 from data_prep.generations import held_dataset
 from data_prep.idmap import UNKNOWN
 from hclbr_common.errors import InputError
 from hclbr_common.progress import say
+from hclbr_common.sets import among
 from hclbr_common.storage import PathLike
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.evaluation.heldout import HeldOut, Seen
@@ -104,16 +107,31 @@ def _translated(run: Run, state: State, dataset: Dataset, test: HeldOut) -> tupl
             .renumbered(theirs[target])
         )
 
-    if len(added := np.flatnonzero(theirs["bundle"] == UNKNOWN)):
-        theirs["bundle"][added] = state.count("bundle") + np.arange(len(added))
-        state = state.with_bundles(training("bundle_item", added), catalogue.with_unnamed_bundles(len(added)))
+    if (theirs["bundle"] == UNKNOWN).any():
+        # Only the content encoder can say anything of a new item.
+        is_encoded = bool(state.model and state.model.encoder)
+        added = {
+            kind: np.flatnonzero((theirs[kind] == UNKNOWN) & (is_encoded or kind == "bundle")) for kind in KINDS[1:]
+        }
+        for kind, numbers in added.items():
+            theirs[kind][numbers] = state.count(kind) + np.arange(len(numbers))
+        attributes = {kind: _attributes(dataset, kind, numbers) for kind, numbers in added.items()}
+        wider = catalogue.with_unnamed({kind: len(numbers) for kind, numbers in added.items()})
+        state = state.with_products(training("bundle_item", added["bundle"]), attributes, wider)
     # A known user is ranked from what the run knew, and a new one from their history here.
     histories = [training(relation, test.users) for relation in ("user_bundle", "user_item")]
-    new = (own.only(theirs["user"] == UNKNOWN) for own in histories)
-    audience = state.with_events(state.known_users(theirs["user"]), *new)
+    bundles, items = (own.only(theirs["user"] == UNKNOWN) for own in histories)
+    audience = state.with_events(state.known_users(theirs["user"]), bundles, items)
     hidden = audience.hidden.union(histories[0]).union(training("disliked_user_bundle", test.users))
     hidden = hidden.union(test.leaked.renumbered(theirs["bundle"]))
     return state, replace(audience, hidden=hidden), test.bundles.renumbered(theirs["bundle"])
+
+
+def _attributes(dataset: Dataset, kind: str, numbers: np.ndarray) -> pa.RecordBatch:
+    """A row for each of some sorted numbers."""
+    found = [batch.filter(among(batch["number"].to_numpy(), numbers)) for batch in dataset.attribute_batches(kind)]
+    rows = pa.concat_batches(found) if found else pa.record_batch({"number": numbers})
+    return rows.take(pc.index_in(numbers, rows["number"].cast(pa.int64())))
 
 
 def _profit_curve(run: Run) -> list[dict[str, float]]:

@@ -1,5 +1,7 @@
 """Training batches. A pair is drawn at its user's owner, where negatives and masks are local."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from data_prep.dataset import share
@@ -7,7 +9,6 @@ from hclbr_common.errors import InputError
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.shards import Shard
-from hclbr_dist.models.losses import Batch, Members
 from hclbr_dist.ops.compiling import kernel
 from hclbr_dist.ops.csr import CSR, contains, distinct, first_at_least, key_of, mix
 
@@ -15,22 +16,44 @@ from hclbr_dist.ops.csr import CSR, contains, distinct, first_at_least, key_of, 
 LONGEST_SCAN = 512
 
 
+class Drawn(NamedTuple):
+    """A batch on the host: its sorted nodes, and then the fields of `Batch` as positions among them."""
+
+    nodes: np.ndarray
+    user: np.ndarray
+    positive: np.ndarray
+    negative: np.ndarray
+    shared_negatives: np.ndarray
+    chosen_negatives: np.ndarray
+    users: np.ndarray
+    positives: np.ndarray
+
+    def picked_nodes(self) -> list[np.ndarray]:
+        """The nodes of the pairs' users, positives and negatives, and of the shared negatives."""
+        return [self.nodes[positions] for positions in self[1:5]]
+
+    def padded(self) -> list[np.ndarray]:
+        """The fields at the greatest length that they can have, and then the weights of `users` and `positives`."""
+        size = len(self.user)
+        fields = [np.resize(own, (size, *own.shape[1:])) for own in self[5:]]
+        weights = [(np.arange(size) < len(members)).astype(np.float32) for members in self[6:]]
+        return [np.resize(self.nodes, 3 * size + len(self.shared_negatives)), *self[1:5], *fields, *weights]
+
+
 class Batches:
     """Goes through this worker's pairs in a new order on each pass. Nothing is kept between batches."""
 
-    def __init__(self, shard: Shard, config: Config, group: ProcessGroup) -> None:
+    def __init__(self, shard: Shard, config: Config, group: ProcessGroup, shared_negatives: int) -> None:
         self._config, self._group, ownership = config, group, shard.ownership
         self.users = share(ownership.counts["user"], group.rank, group.size)
         self.history = shard.history(self.users)
         self.first_bundle, self.bundle_count = ownership.first_node["bundle"], ownership.counts["bundle"]
         self.node_count = ownership.node_count
-        self.shared_count = (
-            min(config.scl_negatives, self.bundle_count) if config.item_view and config.scl_weight else 0
-        )
+        self.shared_count = min(shared_negatives, self.bundle_count)
         if not all(group.all_gather(bool(self.history.lengths.any()))):
             raise InputError(f"There are too few users to give {group.size} workers a pair each. Use fewer workers.")
 
-    def draw(self, step: int, pairs_seen: int) -> Batch:
+    def draw(self, step: int, pairs_seen: int) -> Drawn:
         config, group, first_bundle = self._config, self._group, self.first_bundle
         rng = np.random.default_rng([config.seed, step, group.rank])
         order_key = np.uint64(key_of(config.seed, group.rank))
@@ -39,7 +62,7 @@ class Batches:
         shared = rng.choice(self.bundle_count, self.shared_count, replace=False) + first_bundle
         return self.assemble(rows + self.users.start, positive, negative, shared)
 
-    def assemble(self, user: np.ndarray, positive: np.ndarray, negative: np.ndarray, shared: np.ndarray) -> Batch:
+    def assemble(self, user: np.ndarray, positive: np.ndarray, negative: np.ndarray, shared: np.ndarray) -> Drawn:
         """The batch of these nodes, with each listed once."""
         shared = np.sort(shared).astype(np.int32)
         nodes, positions = distinct(np.concatenate([user, positive, negative, shared], dtype=np.int32), self.node_count)
@@ -47,7 +70,7 @@ class Batches:
         chosen = _chosen(self.history.take(nodes[:user_count] - self.users.start), shared)
         user, positive, negative, shared = np.split(positions, len(user) * np.arange(1, 4))
         users, positives = np.arange(user_count, dtype=np.int32), np.flatnonzero(np.bincount(positive)).astype(np.int32)
-        return Batch(nodes, user, positive, negative, shared, chosen, Members(users), Members(positives))
+        return Drawn(nodes, user, positive, negative, shared, chosen, users, positives)
 
 
 @kernel
@@ -104,25 +127,18 @@ def _negatives(
 
 
 @kernel
-def _chosen(history: CSR, shared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    might_be_shared = np.zeros(1 << 15, np.bool_)
+def _chosen(history: CSR, shared: np.ndarray) -> np.ndarray:
+    might_be_shared, chosen = np.zeros(1 << 15, np.bool_), np.zeros((len(history.starts), len(shared)), np.bool_)
     for bundle in shared:
         might_be_shared[bundle & 0x7FFF] = True
-    room = 0
-    for user in range(len(history.starts)):
-        room += min(history.ends[user] - history.starts[user], len(shared))
-    users, places, count = np.empty(room, np.int64), np.empty(room, np.int64), 0
     for user in range(len(history.starts)):
         start, end = history.starts[user], history.ends[user]
         if end - start > LONGEST_SCAN:
             for place in range(len(shared)):
-                if contains(history.values, start, end, shared[place]):
-                    users[count], places[count] = user, place
-                    count += 1
+                chosen[user, place] = contains(history.values, start, end, shared[place])
             continue
         for at in range(start, end):
             bundle = history.values[at]
             if might_be_shared[bundle & 0x7FFF] and contains(shared, 0, len(shared), bundle):
-                users[count], places[count] = user, first_at_least(shared, 0, len(shared), bundle)
-                count += 1
-    return users[:count], places[:count]
+                chosen[user, first_at_least(shared, 0, len(shared), bundle)] = True
+    return chosen

@@ -1,7 +1,7 @@
 """Where a step's neighbours come from: whole graphs, or DGL samples of the owners' shards."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,24 +25,20 @@ class Request(NamedTuple):
 Answer = tuple[CSR, np.ndarray | float]
 
 
-class Neighbours(Protocol):
-    def find(self, requests: Sequence[Request], dropout: EdgeDropout | None, seed: int) -> list[Answer]: ...
-
-
 class AllNeighbours:
-    """The `full` plan. Answers point into the whole graphs, which are thinned once for each dropout."""
+    """The `full` plan. Answers point into the whole graphs, less the edges that the current dropout takes."""
 
     def __init__(self, shard: Shard) -> None:
         self._graphs = shard.graphs
         self._dropout: EdgeDropout | None = None
-        self._lists = {name: graph.lists for name, graph in shard.graphs.items()}
+        self._kept = {name: graph.csr for name, graph in shard.graphs.items()}
         self._nodes = np.arange(shard.ownership.node_count, dtype=np.int32)
 
     def find(self, requests: Sequence[Request], dropout: EdgeDropout | None, seed: int) -> list[Answer]:
         if dropout and dropout != self._dropout:
             self._dropout = dropout
-            self._lists = {name: graph.lists.drop_edges(self._nodes, *dropout) for name, graph in self._graphs.items()}
-        return [(self._lists[request.graph].take(request.nodes), 1.0) for request in requests]
+            self._kept = {name: graph.csr.drop_edges(self._nodes, *dropout) for name, graph in self._graphs.items()}
+        return [(self._kept[request.graph].take(request.nodes), 1.0) for request in requests]
 
 
 class SampledNeighbours:
@@ -53,19 +49,10 @@ class SampledNeighbours:
         self._dgl = import_dgl()
         sizes = {"node": shard.ownership.node_count, "row": shard.ownership.row_count}
         no_edge_ids = torch.empty(0, dtype=torch.int32)
-        self._graphs = {
-            name: self._dgl.heterograph(
-                {
-                    ("node", "to", "row"): (
-                        "csc",
-                        (*map(torch.from_numpy, (graph.offsets, graph.neighbours)), no_edge_ids),
-                    )
-                },
-                sizes,
-                idtype=torch.int32,
-            )
-            for name, graph in shard.graphs.items()
-        }
+        self._graphs = {}
+        for name, graph in shard.graphs.items():
+            csc = *map(torch.from_numpy, (graph.offsets, graph.neighbours)), no_edge_ids
+            self._graphs[name] = self._dgl.heterograph({("node", "to", "row"): ("csc", csc)}, sizes, idtype=torch.int32)
 
     def find(self, requests: Sequence[Request], dropout: EdgeDropout | None, seed: int) -> list[Answer]:
         ownership, kinds = self._shard.ownership, len(self._fanouts)
@@ -100,7 +87,7 @@ class SampledNeighbours:
         for job in np.flatnonzero(np.bincount(jobs)):
             graph, depth = divmod(job, len(self._fanouts))
             at, fanout = np.flatnonzero(jobs == job), int(self._fanouts[depth])
-            lengths = np.minimum(self._shard.graphs[graphs[graph]].lists.take(rows[at]).lengths, fanout)
+            lengths = np.minimum(self._shard.graphs[graphs[graph]].csr.take(rows[at]).lengths, fanout)
             ends[at] = filled + lengths.cumsum()
             starts[at] = ends[at] - lengths
             if lengths.any():

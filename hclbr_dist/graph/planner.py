@@ -1,114 +1,113 @@
-"""The blocks of one training step: just the rows that its batch needs, in either plan."""
+"""The layers of one training step, found from the model's views: just the rows that its batch needs."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Generator
+from typing import NamedTuple
 
 import numpy as np
 
+from data_prep.dataset import ends, undirected
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
-from hclbr_dist.distributed.tables import Tables
+from hclbr_dist.distributed.tables import Lookup
 from hclbr_dist.graph import augmentation
-from hclbr_dist.graph.neighbours import (
-    AllNeighbours,
-    Answer,
-    Neighbours,
-    Request,
-    SampledNeighbours,
-)
+from hclbr_dist.graph.augmentation import EdgeDropout
+from hclbr_dist.graph.neighbours import AllNeighbours, Answer, Request, SampledNeighbours
 from hclbr_dist.graph.shards import Shard
-from hclbr_dist.graph.staging import staged
-from hclbr_dist.models.losses import Batch
-from hclbr_dist.models.views import Blocks, ViewBlocks
-from hclbr_dist.ops.aggregate import Block, Mask
-from hclbr_dist.ops.csr import CSR, distinct, key_of, offsets_of
-from hclbr_dist.ops.rows import has_kernels
+from hclbr_dist.models.replica import Replica
+from hclbr_dist.models.views import Hop, View
+from hclbr_dist.ops.blocks import Block
+from hclbr_dist.ops.csr import CSR, distinct, key_of
+
+_Walk = Generator[Request | None, Answer, None]
 
 
-@dataclass
-class Step:
-    batch: Batch
-    blocks: Blocks
-    ticket: Any
+class HostLayer(NamedTuple):
+    """A `Layer` before it goes to the device."""
 
-
-@dataclass
-class _Walk:
-    """One view's blocks, found from its last layer down."""
-
-    frontier: Request
-    wanted_nodes: np.ndarray
-    layers: list[Block] = field(default_factory=list)
-    wanted: list[np.ndarray] = field(default_factory=list)
+    block: Block
+    wanted: np.ndarray
+    hop: Hop
+    number: int
 
 
 class Planner:
-    def __init__(self, shard: Shard, tables: Tables, config: Config, group: ProcessGroup) -> None:
-        """`group` must have a group of its own if steps are planned on another thread."""
-        self._shard, self._tables, self._config, self._group = shard, tables, config, group
-        self._neighbours: Neighbours = (
-            AllNeighbours(shard) if config.plan == "full" else SampledNeighbours(shard, config.fanouts, group)
-        )
+    def __init__(self, shard: Shard, replica: Replica, config: Config, group: ProcessGroup) -> None:
+        """`group` must be one of its own if steps are planned on another thread."""
+        self._shard, self._replica, self._config, self._group = shard, replica, config, group
+        is_full = config.plan == "full"
+        self._neighbours = AllNeighbours(shard) if is_full else SampledNeighbours(shard, config.fanouts, group)
+        self._whole_scales: dict[Hop, np.ndarray] = {}
 
-    def plan(self, batch: Batch, step: int, epoch: int) -> Step:
-        config, graphs = self._config, self._shard.graphs
-        dropout = augmentation.edge_dropout(config, epoch)
+    def plan(self, nodes: np.ndarray, step: int, dropout: EdgeDropout | None) -> tuple[list[list[HostLayer]], Lookup]:
+        """Each view's layers that give these sorted nodes, and the rows of the tables that they read."""
+        views: list[list[HostLayer]] = [[] for _ in self._replica.model.views]
+        walks = [self._walk(*both, nodes, step) for both in zip(self._replica.model.views.values(), views, strict=True)]
+        # The views walk in step with each other, so that one exchange answers a request of each.
+        asking, turn = {walk: request for walk in walks if (request := next(walk))}, 0
+        while asking:
+            seed, turn = key_of(self._config.seed, step, self._group.rank, turn), turn + 1
+            answers = zip(asking, self._neighbours.find(list(asking.values()), dropout, seed), strict=True)
+            asking = {walk: request for walk, answer in answers if (request := walk.send(answer))}
 
-        def find(requests: list[Request], hop: int) -> list[Answer]:
-            return self._neighbours.find(requests, dropout, key_of(config.seed, step, self._group.rank, hop))
+        reads = [own for layers in views for own in (layers[0].wanted, layers[0].block.csr.values)]
+        lookup = self._replica.tables.locate(reads, self._group)
+        for layers, wanted, columns in zip(views, lookup.positions[::2], lookup.positions[1::2], strict=True):
+            layers[0] = self._reading(layers[0], lookup.nodes, wanted, columns)
+        return views, lookup
 
-        depths = np.zeros(len(batch.nodes), np.int8)
-        walks, pooling = [_Walk(Request("bundle_view", batch.nodes, depths), batch.nodes)], None
-        if config.item_view:
-            bundles = Request("pooling", batch.nodes[batch.user_count :], depths[batch.user_count :])
-            pooling, frontier = self._pooling(batch, self._block(bundles, find([bundles], 0)[0]))
-            walks.append(_Walk(frontier, frontier.nodes))
+    def _walk(self, view: View, layers: list[HostLayer], nodes: np.ndarray, step: int) -> _Walk:
+        """Fill in `layers` from the last one down. The first one's columns and wanted rows are left as nodes."""
+        depths, node_count = np.zeros(len(nodes), np.int8), self._shard.ownership.node_count
+        todo = [(hop, number) for hop in view for number in range(1, len(hop.weights) + 1)]
+        for depth, (hop, number) in enumerate(reversed(todo), 1):
+            gathering = self._gathering(hop, nodes)
+            if number == len(hop.weights):
+                # A mean's nodes need no row of their own, but a plan for all nodes keeps every block square.
+                unneeded = gathering if hop.is_mean and len(nodes) < node_count else slice(0)
+                wanted, wanted_depths = np.delete(nodes, unneeded), np.delete(depths, unneeded)
+            csr, scale = yield Request(undirected(hop.relations[0]), nodes[gathering], depths[gathering])
+            scale = scale * hop.row_scale(self._degrees(hop)[nodes[gathering]])
+            block = Block(csr, scale / np.float32(augmentation.kept_share(self._config, hop)))
+            block = block._replace(mask=augmentation.message_mask(self._config, hop, number, nodes, step))
+            block = _passing_the_rest(block, nodes, gathering) if hop.is_mean else block
+            layers.insert(0, HostLayer(block, wanted, hop, number))
+            if depth < len(todo):
+                layers[0] = layers[0]._replace(block=block._replace(csr=(csr := block.csr.packed())))
+                nodes, positions = distinct(np.concatenate([wanted, csr.values]), node_count)
+                layers[0] = self._reading(layers[0], nodes, *np.split(positions, [len(wanted)]))
+                depths = np.full(len(nodes), depth, np.int8)
+                depths[layers[0].wanted] = wanted_depths
+        if not layers:
+            layers.append(HostLayer(Block.picking(nodes), nodes[:0], Hop(), 1))
+        yield None
 
-        for layer in range(config.layers, 0, -1):
-            for walk, answer in zip(walks, find([walk.frontier for walk in walks], layer), strict=True):
-                block, (graph, frontier_nodes, _) = self._block(walk.frontier, answer), walk.frontier
-                if augmentation.masks(config, graph):
-                    block.mask = Mask.of(
-                        frontier_nodes, augmentation.mask_key(config, graph, step, layer), config.dropout
-                    )
-                walk.layers.insert(0, block)
-                if layer > 1:
-                    self._descend(walk, block)
+    def _degrees(self, hop: Hop) -> np.ndarray:
+        return self._shard.graph(hop.relations[0]).degrees
 
-        reads = [walk.wanted_nodes for walk in walks] + [b.lists.values for walk in walks for b in walk.layers[:1]]
-        located, nodes, ticket = self._tables.locate(reads, self._group)
-        for walk, columns in zip(walks, located[len(walks) :], strict=False):
-            walk.layers[0].lists = walk.layers[0].lists._replace(values=columns)
-            walk.layers[0].column_scale = graphs[walk.frontier.graph].column_scale(nodes)
-        found = [ViewBlocks([*walk.layers], [rows, *walk.wanted]) for walk, rows in zip(walks, located, strict=False)]
-        blocks = Blocks(found[0], found[1] if pooling else None, pooling)
-        if not has_kernels(self._group.device):
-            batch, blocks = staged((batch, blocks), self._group.device)
-        return Step(batch, blocks, ticket)
+    def _gathering(self, hop: Hop, nodes: np.ndarray) -> slice:
+        """The nodes whose neighbours a hop needs."""
+        if not hop.is_mean:
+            return slice(None)
+        ownership, kind = self._shard.ownership, ends(hop.relations[0])[0]
+        first = ownership.first_node[kind]
+        return slice(*np.searchsorted(nodes, np.array([first, first + ownership.counts[kind]], nodes.dtype)))
 
-    def _block(self, request: Request, answer: Answer) -> Block:
-        """A block whose columns are still nodes."""
-        lists, scale = answer
-        row_scale = self._shard.graphs[request.graph].row_scale(request.nodes) * scale
-        return Block(lists, row_scale / np.float32(augmentation.kept_share(self._config, request.graph)))
+    def _reading(
+        self, layer: HostLayer, nodes: np.ndarray | None, wanted: np.ndarray, columns: np.ndarray
+    ) -> HostLayer:
+        """The layer, with its nodes as positions among its input rows, which are `nodes` or else all nodes."""
+        block, hop = layer.block._replace(csr=layer.block.csr._replace(values=columns)), layer.hop
+        if not hop.is_mean:
+            if nodes is None and hop not in self._whole_scales:
+                self._whole_scales[hop] = hop.column_scale(self._degrees(hop))
+            scale = self._whole_scales[hop] if nodes is None else hop.column_scale(self._degrees(hop)[nodes])
+            block = block._replace(column_scale=scale)
+        return layer._replace(block=block, wanted=wanted)
 
-    def _pooling(self, batch: Batch, contents: Block) -> tuple[Block, Request]:
-        """The pooling block, and the nodes that it needs from the item view."""
-        users = batch.nodes[: batch.user_count]
-        lists = contents.lists.packed()
-        nodes, columns = distinct(np.concatenate([users, lists.values]), self._shard.ownership.node_count)
-        offsets = offsets_of(np.concatenate([np.ones(len(users), np.int32), lists.lengths]))
-        scale = np.concatenate([np.ones(len(users), np.float32), contents.row_scale])
-        depths = (np.arange(len(nodes)) >= len(users)).view(np.int8)
-        return Block(CSR.from_offsets(offsets, columns), scale), Request("item_view", nodes, depths)
 
-    def _descend(self, walk: _Walk, block: Block) -> None:
-        """Make the block's sources, with the wanted nodes, the next frontier."""
-        lists, wanted, frontier = block.lists.packed(), walk.wanted_nodes, walk.frontier
-        nodes, positions = distinct(np.concatenate([wanted, lists.values]), self._shard.ownership.node_count)
-        depths = np.full(len(nodes), len(walk.layers) + (frontier.graph == "item_view"), np.int8)
-        depths[positions[: len(wanted)]] = frontier.depths[walk.wanted[0]] if walk.wanted else frontier.depths
-        block.lists = lists._replace(values=positions[len(wanted) :])
-        block.column_scale = self._shard.graphs[frontier.graph].column_scale(nodes)
-        walk.wanted.insert(0, positions[: len(wanted)])
-        walk.frontier = Request(frontier.graph, nodes, depths)
+def _passing_the_rest(block: Block, nodes: np.ndarray, gathering: slice) -> Block:
+    """A block for some of the nodes, widened to all of them. Each of the others is its own one neighbour."""
+    before, after = (Block.picking(rest).csr for rest in (nodes[: gathering.start], nodes[gathering.stop :]))
+    scale = np.ones(len(nodes), np.float32)
+    scale[gathering] = block.row_scale
+    return Block(CSR.joined([before, block.csr, after]), scale)

@@ -1,23 +1,16 @@
-"""A worker's part of the three graphs: the neighbours of its own nodes."""
+"""A worker's part of the graphs: the neighbours of its own nodes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 
-from data_prep.dataset import Dataset, Split, ends
+from data_prep.dataset import RELATIONS, Dataset, Split, ends, reverse, undirected
 from hclbr_common.errors import InputError
 from hclbr_dist.distributed.ownership import Ownership
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.ops.csr import CSR
-
-# Each graph's directed relations, in the order of their sources' rows.
-GRAPHS = {
-    "bundle_view": ("user_bundle", "bundle_user"),
-    "item_view": ("user_item", "item_user"),
-    "pooling": ("bundle_item",),
-}
 
 
 @dataclass
@@ -27,45 +20,28 @@ class Graph:
     offsets: np.ndarray
     neighbours: np.ndarray
     degrees: np.ndarray
-    # LightGCN weighs an edge by 1/sqrt(degree) at both ends; a mean, by 1/degree at one.
-    is_mean: bool
 
     @property
-    def lists(self) -> CSR:
+    def csr(self) -> CSR:
         return CSR.from_offsets(self.offsets, self.neighbours)
-
-    def row_scale(self, nodes: np.ndarray | slice) -> np.ndarray:
-        degrees = np.maximum(self.degrees[nodes], 1, dtype=np.float32, casting="unsafe")
-        return np.reciprocal(degrees if self.is_mean else np.sqrt(degrees, out=degrees), out=degrees)
-
-    def column_scale(self, nodes: np.ndarray | slice | None) -> np.ndarray:
-        """For the given nodes, or for all."""
-        if self.is_mean:
-            return np.empty(0, np.float32)
-        return self._whole_scale if nodes is None else self.row_scale(nodes)
-
-    @cached_property
-    def _whole_scale(self) -> np.ndarray:
-        return self.row_scale(slice(None))
 
 
 class Shard:
     """With a group of one, the whole graphs."""
 
-    def __init__(self, dataset: Dataset, splits: Sequence[Split], group: ProcessGroup) -> None:
-        self.ownership = Ownership(dataset.counts, group)
-        self.graphs = {name: self._load(dataset, relations, splits) for name, relations in GRAPHS.items()}
+    def __init__(self, dataset: Dataset, splits: Sequence[Split], group: ProcessGroup, relations: set[str]) -> None:
+        """Only these directed `relations` are loaded, beside the training pairs."""
+        self.ownership, self.graphs = Ownership(dataset.counts, group), {}
+        self.relations = [r for name in RELATIONS for r in (name, reverse(name)) if r in relations | {"user_bundle"}]
+        for name, directed in groupby(self.relations, undirected):
+            self.graphs[name] = self._load(dataset, list(directed), splits)
 
-    @classmethod
-    def for_plan(cls, plan: str | None, dataset: Dataset, splits: Sequence[Split], group: ProcessGroup) -> "Shard":
-        return cls(dataset, splits, group if plan == "sampled" else group.alone())
+    def graph(self, relation: str) -> Graph:
+        return self.graphs[undirected(relation)]
 
     def _load(self, dataset: Dataset, relations: Sequence[str], splits: Sequence[Split]) -> Graph:
         ownership = self.ownership
-        degrees, offsets = (
-            np.zeros(ownership.node_count, np.int32),
-            np.zeros(ownership.row_count + 1, np.int32),
-        )
+        degrees, offsets = np.zeros(ownership.node_count, np.int32), np.zeros(ownership.row_count + 1, np.int32)
         # Pages that are never written cost nothing.
         neighbours = np.empty(min(sum(dataset.edge_count(r, splits) for r in relations), 2**31 - 1), np.int32)
         filled = 0
@@ -82,11 +58,11 @@ class Shard:
                 degrees[ownership.first_node[source] + chunk["source"][0] :][: len(counts)] += counts
             offsets[1:][ownership.rows(source)] = degrees[ownership.nodes(source)]
         np.cumsum(offsets, out=offsets)
-        return Graph(offsets, neighbours[:filled], ownership.group.all_reduce(degrees), is_mean=len(relations) == 1)
+        return Graph(offsets, neighbours[:filled], ownership.group.all_reduce(degrees))
 
     def history(self, users: range) -> CSR:
         """The bundle nodes of some of this worker's users."""
-        return self.graphs["bundle_view"].lists.take(self.ownership.rows("user", users))
+        return self.graphs["user_bundle"].csr.take(self.ownership.rows("user", users))
 
 
 def read_lists(dataset: Dataset, relation: str, sources: range, splits: Sequence[Split]) -> CSR:

@@ -1,56 +1,78 @@
-"""HCLBR's two views (equations 1 to 5), over blocks that may be whole graphs, samples or shards."""
+"""Views: a model's topology, declared once. A view is a list of hops, applied in turn to every node's row."""
 
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from hclbr_dist.ops.aggregate import pick
-from hclbr_dist.ops.rows import Indices, Picked, Rows
+import numpy as np
+from torch import Tensor
 
-
-class Aggregator(Protocol):
-    def aggregate(self, source: Rows, normalize: bool = False, plus: Picked | None = None) -> Rows: ...
-
-
-@dataclass
-class ViewBlocks:
-    """What one view needs in order to give the vectors of some *wanted* nodes."""
-
-    # Block k makes layer k + 1 from layer k. The last one's rows are the wanted nodes.
-    layers: list[Aggregator]
-    # Where the wanted nodes are in the table, and then in each layer but the last.
-    wanted: list[Indices]
+from data_prep.dataset import ends, reverse
+from hclbr_dist.ops.aggregate import AnyBlock, Finish, aggregate, aggregate_into, gather
+from hclbr_dist.ops.blocks import UNSCALED, Block
 
 
-@dataclass
-class Blocks:
-    """The bundle view's wanted nodes are users, then bundles; the item view's are those users, then items."""
+class Hop(NamedTuple):
+    # Directed relations. In user_item, users gather from items, and in item_user, items from users.
+    relations: tuple[str, ...] = ()
+    # One for each layer.
+    weights: tuple[float, ...] = (1.0,)
+    normalize: bool = False
+    is_mean: bool = True
 
-    bundle_view: ViewBlocks
-    item_view: ViewBlocks | None = None
-    # From the item view's nodes to the bundle view's: a user is itself, a bundle the mean of its items.
-    pooling: Aggregator | None = None
+    def relation_from(self, kind: str) -> str | None:
+        return next((relation for relation in self.relations if ends(relation)[0] == kind), None)
 
+    def row_scale(self, degrees: np.ndarray) -> np.ndarray:
+        scale = np.maximum(degrees, 1, dtype=np.float32, casting="unsafe")
+        return np.reciprocal(scale if self.is_mean else np.sqrt(scale, out=scale), out=scale)
 
-class Views(NamedTuple):
-    """The same users and bundles, in each view."""
+    def column_scale(self, degrees: np.ndarray) -> np.ndarray:
+        return UNSCALED if self.is_mean else self.row_scale(degrees)
 
-    bundle: Rows
-    item: Rows | None
-
-
-def propagate(table: Rows, blocks: ViewBlocks, normalize: bool) -> Rows:
-    """LightGCN: the sum of layers 0 to K."""
-    if not blocks.layers:
-        return pick(Picked(table, blocks.wanted[0]))
-    layer, so_far = table, Picked(table, blocks.wanted[0])
-    for block, wanted in zip(blocks.layers[:-1], blocks.wanted[1:], strict=True):
-        layer = block.aggregate(layer)
-        so_far = Picked.whole(pick(Picked(layer, wanted), normalize, plus=so_far))
-    return blocks.layers[-1].aggregate(layer, normalize, plus=so_far)
+    def finish(self, layer: int, so_far: Tensor, rows: Tensor | None = None) -> Finish:
+        """How a layer, counted from 1, joins the sum so far. A mean takes the place of what it is given."""
+        return Finish(self.normalize, self.weights[layer - 1], None if self.is_mean else so_far, rows)
 
 
-def views(table: Rows, blocks: Blocks, normalize: bool) -> Views:
-    bundle_view = propagate(table, blocks.bundle_view, normalize)
-    if blocks.item_view is None or blocks.pooling is None:
-        return Views(bundle_view, None)
-    return Views(bundle_view, blocks.pooling.aggregate(propagate(table, blocks.item_view, normalize)))
+View = Sequence[Hop]
+
+
+def light_gcn(relation: str, weights: Sequence[float], normalize: bool) -> Hop:
+    """A node's row plus the weighted layers of LightGCN, whose edges weigh 1/sqrt(degree · degree)."""
+    return Hop((relation, reverse(relation)), tuple(weights), normalize, is_mean=False)
+
+
+def mean(relation: str) -> Hop:
+    """Each node of the relation's first kind becomes the mean of its neighbours. Other nodes stay as they are."""
+    return Hop((relation,))
+
+
+class Layer(NamedTuple):
+    """One layer of a hop, planned for the nodes that a step needs. Without a hop, its block only picks rows."""
+
+    block: AnyBlock
+    # Where the nodes that the hop must give are among this layer's input rows.
+    wanted: Tensor | None = None
+    hop: Hop = Hop()
+    number: int = 1
+
+
+def through_layers(rows: Tensor, layers: Sequence[Layer]) -> Tensor:
+    """A view in training, from the step's rows of the tables."""
+    for block, wanted, hop, number in layers:
+        if number == 1:
+            total, total_rows = rows, wanted
+        else:
+            total, total_rows = gather(rows, wanted, hop.finish(number - 1, total, total_rows)), None
+        rows = aggregate(block, rows, hop.finish(number, total, total_rows) if number == len(hop.weights) else Finish())
+    return rows
+
+
+def through_hops(rows: Tensor, kind: str, view: View, layer_of: Callable[[int, int], Tensor]) -> Tensor:
+    """A view outside training, for nodes of one kind. `layer_of` makes their given layer of the hop at a position."""
+    for position, hop in enumerate(view):
+        for number in range(1, len(hop.weights) + 1) if hop.relation_from(kind) else ():
+            layer = layer_of(position, number)
+            aggregate_into(layer, Block.picking(np.arange(len(layer))), layer, hop.finish(number, rows))
+            rows = layer
+    return rows

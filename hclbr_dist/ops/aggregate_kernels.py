@@ -26,6 +26,7 @@ def _forward(
     mask_keys: Array,
     mask_threshold: int,
     inverse_norms: Array,
+    weight: np.float32,
     plus: Array,
     plus_rows: Array,
     out: Array,
@@ -47,6 +48,7 @@ def _forward(
                 norm = np.sqrt(total(value * value))
                 inverse_norms[row] = np.float32(1) / norm if norm > SMALLEST_NORM else np.float32(0)
                 value *= inverse_norms[row]
+            value *= weight
             if len(plus_rows):
                 prefetch(plus, plus_rows[min(row + AHEAD, len(out) - 1)])
                 value += load(plus, plus_rows[row])
@@ -70,27 +72,28 @@ def _through_rows(
     mask_keys: Array,
     mask_threshold: int,
     inverse_norms: Array,
+    weight: np.float32,
     out: Array,
-    plus: Array,
     plus_rows: Array,
+    plus: Array,
     plus_gradient: Array,
     thread: int,
     threads: int,
 ) -> None:
     """Turn the output's gradient, in place, into that of each row's plain sum."""
     for row in range(len(out) * thread // threads, len(out) * (thread + 1) // threads):
-        slope, unit = load(gradient, row), load(out, row)
+        value, unit = load(gradient, row), load(out, row)
         if len(plus_rows):
             ahead = plus_rows[min(row + AHEAD, len(out) - 1)]
             prefetch(plus, ahead)
             prefetch(plus_gradient, ahead)
-            store(plus_gradient, plus_rows[row], load(plus_gradient, plus_rows[row]) + slope)
+            store(plus_gradient, plus_rows[row], load(plus_gradient, plus_rows[row]) + value)
             unit -= load(plus, plus_rows[row])
         if len(inverse_norms):
-            slope = (slope - unit * total(unit * slope)) * inverse_norms[row]
+            value = (value - unit * (total(unit * value) / (weight * weight))) * inverse_norms[row]
         if len(mask_keys):
-            slope = masked(slope, mask_keys[row], mask_threshold)
-        store(gradient, row, slope * (row_scale[row] if len(row_scale) else np.float32(1)))
+            value = masked(value, mask_keys[row], mask_threshold)
+        store(gradient, row, value * (weight * row_scale[row] if len(row_scale) else weight))
 
 
 @kernel
@@ -122,8 +125,8 @@ def _scatter(
         for at in range(count):
             prefetch(source_gradient, queued_columns[at + AHEAD])
             column = np.uint64(queued_columns[at])
-            slope = load(gradient, queued_rows[at]) * (column_scale[column] if len(column_scale) else np.float32(1))
-            store(source_gradient, column, load(source_gradient, column) + slope)
+            value = load(gradient, queued_rows[at]) * (column_scale[column] if len(column_scale) else np.float32(1))
+            store(source_gradient, column, load(source_gradient, column) + value)
 
 
 # Two kernels, because Numba would fuse two loops of one, and the scatter needs every row to be done.

@@ -1,4 +1,4 @@
-"""Lists of node numbers, one for each row, and the integer work done on them."""
+"""Sparse rows of node numbers, and the integer work done on them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +7,8 @@ import numpy as np
 
 from hclbr_common.sets import among, sorted_set
 from hclbr_dist.ops.compiling import kernel
+
+Array = np.ndarray
 
 
 class CSR(NamedTuple):
@@ -89,12 +91,15 @@ class CSR(NamedTuple):
         starts, ends = _between(self.starts, self.ends, self.values, low, high)
         return CSR(starts, ends, self.values)
 
+    def kept_edges(self, nodes: np.ndarray, key: int, rate: float) -> np.ndarray:
+        """Edge dropout, where row r is nodes[r]. An edge's fate depends on its ends and the key, either way round."""
+        kept = np.empty(int(self.lengths.sum()), np.bool_)
+        _keep(self.starts, self.ends, self.values, nodes, np.uint64(key), np.uint64(threshold_of(rate)), kept)
+        return kept
+
     def drop_edges(self, nodes: np.ndarray, key: int, rate: float) -> "CSR":
-        """Edge dropout. An edge's fate depends on its ends and the key alone, in either direction."""
-        values = np.empty(int(self.lengths.sum()) + 1, np.int32)
-        offsets = _thin(
-            self.starts, self.ends, self.values, nodes, np.uint64(key), np.uint64(threshold_of(rate)), values
-        )
+        kept = self.kept_edges(nodes, key, rate)
+        offsets = _compress(self.starts, self.ends, self.values, kept, values := np.empty(len(kept) + 1, np.int32))
         return CSR.from_offsets(offsets, values[: offsets[-1]])
 
 
@@ -173,24 +178,24 @@ def _between(
 
 
 @kernel
-def _thin(
-    starts: np.ndarray,
-    ends: np.ndarray,
-    values: np.ndarray,
-    nodes: np.ndarray,
-    key: np.uint64,
-    threshold: np.uint64,
-    out: np.ndarray,
-) -> np.ndarray:
-    offsets = np.zeros(len(starts) + 1, np.int32)
+def _keep(starts: Array, ends: Array, values: Array, nodes: Array, key: int, threshold: int, kept: Array) -> None:
     filled = 0
     for row in range(len(starts)):
-        node = np.int64(nodes[row])
         for at in range(starts[row], ends[row]):
-            other = np.int64(values[np.uint64(at)])
-            edge = np.uint64(min(node, other) << 32 | max(node, other))
-            out[np.uint64(filled)] = other
-            filled += mix(edge ^ key) >> np.uint64(32) >= threshold
+            node, other = np.int64(nodes[row]), np.int64(values[np.uint64(at)])
+            bits = mix(np.uint64(min(node, other) << 32 | max(node, other)) ^ key) >> np.uint64(32)
+            # A loop is no edge of the data: it passes a node through a mean.
+            kept[np.uint64(filled)] = (bits >= threshold) | (node == other)
+            filled += 1
+
+
+@kernel
+def _compress(starts: Array, ends: Array, values: Array, kept: Array, out: Array) -> Array:
+    offsets, seen, filled = np.zeros(len(starts) + 1, np.int32), 0, 0
+    for row in range(len(starts)):
+        for at in range(starts[row], ends[row]):
+            out[np.uint64(filled)] = values[np.uint64(at)]
+            filled, seen = filled + kept[np.uint64(seen)], seen + 1
         offsets[row + 1] = filled
     return offsets
 

@@ -9,115 +9,97 @@ from numba import prange
 from torch import Tensor
 
 from hclbr_dist.ops.compiling import kernel
+from hclbr_dist.ops.gradients import Gradient, accumulating
 from hclbr_dist.ops.lanes import load, power_of_two, records, store, thread_count, total, zeros
-from hclbr_dist.ops.rows import Indices, Picked, Rows, as_tensor, empty, take
+from hclbr_dist.ops.memory import has_kernels, scratch, take
 
 # Products are padded to a multiple of this: oneDNN compiles a kernel for every new shape.
 TILE = 64
-Pairs = tuple[Indices, Indices]
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu._is_avx512_bf16_supported, torch.cpu._is_amx_tile_supported
-    return any(supported() for supported in capabilities)
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
-def pair_dots(left: Rows, right: Rows, pairs: Pairs) -> Tensor:
-    """left[i] · right[j] for each pair (i, j)."""
-    if left.gradient is None:
-        return (take(left.values, pairs[0]) * take(right.values, pairs[1])).sum(1)
-    return _PairDots.apply(left.values, right.values, left, right, pairs)
+def pair_dots(left: Tensor, first: Tensor, right: Tensor, second: Tensor) -> Tensor:
+    """left[i] · right[j] for each i in `first` and the j beside it in `second`."""
+    if not has_kernels(left.device):
+        return (take(left, first) * take(right, second)).sum(1)
+    return _PairDots.apply(accumulating(left), accumulating(right), first.numpy(), second.numpy())
 
 
 def exp_sums(
-    left: Picked,
-    right: Picked,
+    left: Tensor,
+    first: Tensor,
+    right: Tensor,
+    second: Tensor,
     temperature: float,
     dtype: torch.dtype,
-    excluded: Pairs | Tensor | None = None,
-    counted: Tensor | None = None,
+    excluded: Tensor | None = None,
+    weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The row and column sums of exp(left @ right.T / temperature), without the `excluded` entries.
+    """The row and column sums of exp(left[first] @ right[second].T / temperature), less the `excluded` entries.
 
-    Rows have at most unit length, so nothing overflows. The products are taken in `dtype`. The torch form also
-    takes `excluded` as a mask, and for a square matrix, the weights with which rows and columns are `counted`.
+    Rows have at most unit length, so nothing overflows. The products are taken in `dtype`. In a square matrix,
+    rows and columns may count with `weights`.
     """
-    if left.matrix.gradient is None:
-        first, second = (take(side.matrix.values, side.rows) for side in (left, right))
-        logits = ((first / temperature).to(dtype) @ second.to(dtype).T).to(first.dtype)
-        if isinstance(excluded, Tensor):
-            logits = logits.masked_fill(excluded, -math.inf)
-        elif excluded:
-            rows, columns = (as_tensor(at, logits.device) for at in excluded)
-            logits = logits.flatten().index_fill(0, rows * logits.shape[1] + columns, -math.inf).view_as(logits)
-        terms = logits.exp()
-        return (terms.sum(1), terms.sum(0)) if counted is None else (terms @ counted, counted @ terms)
-    return _ExpSums.apply(left.matrix.values, right.matrix.values, left, right, temperature, dtype, excluded)
+    if has_kernels(left.device) and weights is None:
+        rows = first.numpy(), second.numpy()
+        return _ExpSums.apply(accumulating(left), accumulating(right), rows, temperature, dtype, excluded)
+    logits = ((take(left, first) / temperature).to(dtype) @ take(right, second).to(dtype).T).to(left.dtype)
+    terms = (logits if excluded is None else logits.masked_fill(excluded, -math.inf)).exp()
+    return (terms.sum(1), terms.sum(0)) if weights is None else (terms @ weights, weights @ terms)
 
 
 class _PairDots(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, first: Tensor, second: Tensor, left: Rows, right: Rows, pairs: Pairs) -> Tensor:
-        ctx.kept = left, right, pairs
-        return torch.from_numpy(_dots(records(first), records(second), *pairs))
+    def forward(ctx: Any, left: Tensor, right: Tensor, first: np.ndarray, second: np.ndarray) -> Tensor:
+        ctx.save_for_backward(left, right)
+        ctx.rows = first, second
+        return torch.from_numpy(_dots(records(left), records(right), first, second))
 
     @staticmethod
-    def backward(ctx: Any, slopes: Tensor) -> tuple[None, ...]:
-        left, right, (first, second) = ctx.kept
-        weights = slopes.contiguous().numpy()
-        _add_rows(records(right.values), second, weights, records(left.gradient.buffer()), first)
-        _add_rows(records(left.values), first, weights, records(right.gradient.buffer()), second)
-        return (None,) * 5
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        (left, right), (first, second), weights = ctx.saved_tensors, ctx.rows, gradient.contiguous().numpy()
+        _add_rows(records(right), second, weights, records(Gradient.of(left).buffer()), first)
+        _add_rows(records(left), first, weights, records(Gradient.of(right).buffer()), second)
+        return (None,) * 4
 
 
 class _ExpSums(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        first: Tensor,
-        _: Tensor,
-        left: Picked,
-        right: Picked,
-        temperature: float,
-        dtype: torch.dtype,
-        excluded: Pairs | None,
+        ctx: Any, left: Tensor, right: Tensor, rows: Any, temperature: float, dtype: Any, excluded: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        assert left.matrix.gradient
-        workspace, threads = left.matrix.gradient.workspace, thread_count()
-        operands = []
-        for side in (left, right):
-            operands.append(empty(workspace, -(-len(side.rows) // TILE) * TILE, first.shape[1], dtype))
-            _pad(records(side.matrix.values), side.rows, records(operands[-1]))
-        terms = empty(workspace, len(operands[0]), len(operands[1]), dtype)
+        threads, operands = thread_count(), []
+        for matrix, own in zip((left, right), rows, strict=True):
+            operands.append(scratch(-(-len(own) // TILE) * TILE, left.shape[1], left.device, dtype))
+            _pad(records(matrix), own, records(operands[-1]))
+        terms = scratch(len(operands[0]), len(operands[1]), left.device, dtype)
         torch.mm(operands[0], operands[1].T, out=terms)
 
-        row_sums, column_sums = torch.empty(len(left.rows)), torch.zeros(threads, terms.shape[1])
-        counted = (torch.arange(terms.shape[1]) < len(right.rows)).float()
+        row_sums, column_sums = torch.empty(len(rows[0])), torch.zeros(threads, terms.shape[1])
+        # 1 in bfloat16 for each entry that counts, in one row for all or in a row for each.
+        counted = np.zeros((1 if excluded is None else len(excluded), terms.shape[1]), np.uint16)
+        np.multiply(excluded is None or ~excluded.numpy(), np.uint16(0x3F80), out=counted[:, : len(rows[1])])
         scale = np.float32(math.log2(math.e) / temperature)
-        tiles = records(terms, TILE), records(counted, TILE), scale
+        tiles = records(terms, TILE), records(torch.from_numpy(counted), TILE), scale
         _exponentiate((*tiles, row_sums.numpy(), records(column_sums, TILE)), threads)
-        column_sums = column_sums.sum(0)[: len(right.rows)]
-        if excluded and len(excluded[0]):
-            # Summing again, where subtracting could cancel to below zero.
-            terms[torch.from_numpy(excluded[0]), torch.from_numpy(excluded[1])] = 0
-            kept = terms[: len(left.rows), : len(right.rows)]
-            row_sums, column_sums = kept.sum(1).float(), kept.sum(0).float()
-        ctx.kept = left, right, operands, terms, temperature
-        return row_sums, column_sums
+        ctx.kept = (Gradient.of(left), Gradient.of(right)), rows, operands, terms, temperature
+        return row_sums, column_sums.sum(0)[: len(rows[1])]
 
     @staticmethod
-    def backward(ctx: Any, row_slopes: Tensor, column_slopes: Tensor) -> tuple[None, ...]:
-        left, right, operands, terms, temperature = ctx.kept
+    def backward(ctx: Any, row_gradient: Tensor, column_gradient: Tensor) -> tuple[None, ...]:
+        (gradients, rows, operands, terms, temperature), ctx.kept = ctx.kept, None
         padded = torch.zeros(terms.shape[1])
-        padded[: len(right.rows)] = column_slopes
-        _weigh((records(terms, TILE), row_slopes.contiguous().numpy(), records(padded, TILE)), thread_count())
-        for side, slopes in ((left, terms @ operands[1]), (right, terms.T @ operands[0])):
-            rows = np.arange(len(side.rows), dtype=np.int32)
-            weights = np.full(len(rows), 1 / temperature, np.float32)
-            _add_rows(records(slopes), rows, weights, records(side.matrix.gradient.buffer()), side.rows)
-        return (None,) * 7
+        padded[: len(column_gradient)] = column_gradient
+        _weigh((records(terms, TILE), row_gradient.contiguous().numpy(), records(padded, TILE)), thread_count())
+        for gradient, own, added in zip(gradients, rows, (terms @ operands[1], terms.T @ operands[0]), strict=True):
+            weights = np.full(len(own), 1 / temperature, np.float32)
+            _add_rows(records(added), np.arange(len(own), dtype=np.int32), weights, records(gradient.buffer()), own)
+        return (None,) * 6
 
 
 @kernel
@@ -150,11 +132,12 @@ def _exponentiate_rows(
     thread: int,
     threads: int,
 ) -> None:
-    tiles = len(counted)
+    tiles = len(column_sums) // threads
+    stride = tiles if len(counted) > tiles else 0
     for row in range(len(row_sums) * thread // threads, len(row_sums) * (thread + 1) // threads):
         running = zeros(terms)
         for tile in range(tiles):
-            values = power_of_two(load(terms, row * tiles + tile) * scale) * load(counted, tile)
+            values = power_of_two(load(terms, row * tiles + tile) * scale) * load(counted, row * stride + tile)
             store(terms, row * tiles + tile, values)
             store(column_sums, thread * tiles + tile, load(column_sums, thread * tiles + tile) + values)
             running += values
@@ -169,13 +152,13 @@ def _exponentiate(arguments: tuple, threads: int) -> None:
 
 @kernel
 def _weigh_rows(
-    terms: np.ndarray, row_slopes: np.ndarray, column_slopes: np.ndarray, thread: int, threads: int
+    terms: np.ndarray, row_gradient: np.ndarray, column_gradient: np.ndarray, thread: int, threads: int
 ) -> None:
-    tiles = len(column_slopes)
-    for row in range(len(row_slopes) * thread // threads, len(row_slopes) * (thread + 1) // threads):
+    tiles = len(column_gradient)
+    for row in range(len(row_gradient) * thread // threads, len(row_gradient) * (thread + 1) // threads):
         for tile in range(tiles):
             at = row * tiles + tile
-            store(terms, at, load(terms, at) * (load(column_slopes, tile) + row_slopes[row]))
+            store(terms, at, load(terms, at) * (load(column_gradient, tile) + row_gradient[row]))
 
 
 @kernel(parallel=True)

@@ -8,9 +8,9 @@ from torch import Tensor
 from hclbr_common.sets import among
 from hclbr_dist.ops.compiling import kernel
 from hclbr_dist.ops.csr import CSR, contains
-from hclbr_dist.ops.device_topk import top_rows
 from hclbr_dist.ops.lanes import largest, load, records, thread_count
-from hclbr_dist.ops.rows import has_kernels
+from hclbr_dist.ops.memory import has_kernels
+from hclbr_dist.ops.torch_topk import top_rows
 
 NOTHING = -1
 USERS_PER_TILE, SCORES_PER_TILE, LANES = 512, 1 << 20, 32

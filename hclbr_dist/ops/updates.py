@@ -1,6 +1,8 @@
 """Optimiser steps, each in one pass over the rows."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,81 +10,61 @@ from numba import prange
 from torch import Tensor
 from torch.optim.adam import adam as torch_adam
 
+from hclbr_dist.ops.blocks import Bags
 from hclbr_dist.ops.compiling import kernel
 from hclbr_dist.ops.csr import CSR
-from hclbr_dist.ops.device_blocks import Bags
 from hclbr_dist.ops.lanes import load, prefetch, records, root, store, thread_count, total, zeros
-from hclbr_dist.ops.rows import has_kernels, take
+from hclbr_dist.ops.memory import has_kernels, take, upload
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 # A row's own second moment forgets faster, since it is updated only when the row is touched.
 ROW_BETA = 0.99
 # Unused rows would decay into subnormal floats, which some processors handle many times slower.
 ABOVE_SUBNORMAL = 1e-30
-AHEAD = 8
+AHEAD, LANES = 8, 32
+# Takes the gradients, the rate, the weight decay and the share.
+RowUpdate = Callable[[Tensor, float, float, float], None]
 
 
-def adam(table: Tensor, gradient: Tensor, moments: tuple[Tensor, Tensor], step: int, rate: float, decay: float) -> None:
-    """Adam with weight decay, as in torch.optim, at its `step`-th update. The CPU kernel also zeroes `gradient`."""
-    first, second = moments
-    if has_kernels(table.device):
+def adam(values: Tensor, gradient: Tensor, moments: list[Tensor], step: int, rate: float, decay: float) -> None:
+    """Adam with weight decay, as in torch.optim, at its `step`-th update."""
+    tensors = values, gradient.contiguous(), *moments
+    if has_kernels(values.device) and values.numel() % LANES == 0:
         correction = math.sqrt(1 - BETA2**step)
         size, floor = rate * correction / (1 - BETA1**step), EPSILON * correction
-        _adam((*map(records, (table, gradient, first, second)), size, floor, decay), thread_count())
+        _adam((*(records(tensor, LANES) for tensor in tensors), size, floor, decay), thread_count())
         return
-    torch_adam(
-        [table],
-        [gradient],
-        [first],
-        [second],
-        [],
-        [table.new_full((), step - 1)],
-        fused=True,
-        amsgrad=False,
-        beta1=BETA1,
-        beta2=BETA2,
-        lr=rate,
-        weight_decay=decay,
-        eps=EPSILON,
-        maximize=False,
-    )
+    lists: Any = *([tensor] for tensor in tensors), [], [values.new_full((), step - 1)]
+    settings: Any = {"beta1": BETA1, "beta2": BETA2, "lr": rate, "weight_decay": decay, "eps": EPSILON}
+    torch_adam(*lists, **settings | {"fused": True, "amsgrad": False, "maximize": False})
 
 
-def update_rows(
-    table: Tensor,
-    state: Tensor,
-    rows: np.ndarray,
-    entries: CSR,
-    gradients: Tensor,
-    rate: float,
-    decay: float,
-) -> None:
-    """Adam for the touched rows alone, with no first moment and one second moment a row.
+def row_update(table: Tensor, state: Tensor, rows: np.ndarray, entries: CSR) -> RowUpdate:
+    """Plan Adam for some rows alone, with no first moment and one second moment a row.
 
-    `entries` lists each row's gradients. Every one brings its own weight decay. `state` holds a row's
-    second moment, and the weight of the updates behind it, which corrects its bias.
+    `entries` lists each row's gradients. Every one brings its own weight decay, and their sum is scaled by `share`.
+    `state` holds a row's second moment, and the weight of the updates behind it, which corrects its bias.
     """
-    arguments = records(table), records(state), state.numpy(), rows, *entries, records(gradients)
-    _update_rows((*arguments, np.float32(rate), np.float32(decay)), thread_count())
 
+    def with_kernel(gradients: Tensor, rate: float, decay: float, share: float) -> None:
+        arguments = records(table), records(state), state.numpy(), rows, *entries, records(gradients)
+        _update_rows((*arguments, *map(np.float32, (rate, decay, share))), thread_count())
 
-def update_rows_with_torch(
-    table: Tensor,
-    state: Tensor,
-    rows: Tensor,
-    entries: Bags,
-    counts: Tensor,
-    gradients: Tensor,
-    rate: float,
-    decay: float,
-) -> None:
-    """The same on a device. `counts` has the lengths of the `entries`."""
-    values, rows = take(table, rows), rows.long()
-    slopes = entries.of(gradients.float()).addcmul_(counts[:, None], values, value=decay)
-    squares = slopes.square().mean(1)
-    moments = take(state, rows).lerp_(torch.stack([squares, torch.ones_like(squares)], 1), 1 - ROW_BETA)
-    state.index_copy_(0, rows, moments)
-    table.index_copy_(0, rows, values.addcdiv_(slopes, (moments[:, :1] / moments[:, 1:]).sqrt() + EPSILON, value=-rate))
+    if has_kernels(device := table.device):
+        return with_kernel
+    at, counts = upload(rows.astype(int), device), upload(entries.lengths.astype(np.float32), device)
+    sums = Bags.on(device, entries)
+
+    def with_torch(gradients: Tensor, rate: float, decay: float, share: float) -> None:
+        values = take(table, at)
+        summed = sums(gradients.float()).addcmul_(counts[:, None], values, value=decay).mul_(share)
+        squares = summed.square().mean(1)
+        moments = take(state, at).lerp_(torch.stack([squares, torch.ones_like(squares)], 1), 1 - ROW_BETA)
+        state.index_copy_(0, at, moments)
+        values.addcdiv_(summed, (moments[:, :1] / moments[:, 1:]).sqrt() + EPSILON, value=-rate)
+        table.index_copy_(0, at, values)
+
+    return with_torch
 
 
 @kernel
@@ -99,13 +81,12 @@ def _adam_rows(
 ) -> None:
     for row in range(len(table) * thread // threads, len(table) * (thread + 1) // threads):
         values = load(table, row)
-        slope = load(gradient, row) + values * decay
-        mean = load(first, row) * BETA1 + slope * (1 - BETA1) + ABOVE_SUBNORMAL
-        square = load(second, row) * BETA2 + slope * slope * (1 - BETA2) + ABOVE_SUBNORMAL
+        summed = load(gradient, row) + values * decay
+        mean = load(first, row) * BETA1 + summed * (1 - BETA1) + ABOVE_SUBNORMAL
+        square = load(second, row) * BETA2 + summed * summed * (1 - BETA2) + ABOVE_SUBNORMAL
         store(table, row, values - mean * size / (root(square) + floor))
         store(first, row, mean)
         store(second, row, square)
-        store(gradient, row, zeros(gradient))
 
 
 @kernel(parallel=True)
@@ -126,6 +107,7 @@ def _update_some_rows(
     gradients: np.ndarray,
     rate: np.float32,
     decay: np.float32,
+    share: np.float32,
     thread: int,
     threads: int,
 ) -> None:
@@ -135,13 +117,14 @@ def _update_some_rows(
         prefetch(table, ahead)
         prefetch(state_rows, ahead)
         values = load(table, row)
-        slope = values * (decay * (ends[at] - starts[at]))
+        summed = values * (decay * (ends[at] - starts[at]))
         for entry in range(starts[at], ends[at]):
-            slope += load(gradients, entries[entry])
-        square = keep * state[row, 0] + (np.float32(1) - keep) * total(slope * slope) / width
+            summed += load(gradients, entries[entry])
+        summed *= share
+        square = keep * state[row, 0] + (np.float32(1) - keep) * total(summed * summed) / width
         weight = keep * state[row, 1] + (np.float32(1) - keep)
         state[row, 0], state[row, 1] = square, weight
-        store(table, row, values - slope * (rate / (np.sqrt(square / weight) + np.float32(EPSILON))))
+        store(table, row, values - summed * (rate / (np.sqrt(square / weight) + np.float32(EPSILON))))
 
 
 @kernel(parallel=True)

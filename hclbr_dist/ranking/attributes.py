@@ -1,6 +1,6 @@
 """Exclusive groups from binned attribute columns: CECF's cliques and product groups."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -8,29 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_prep.parquet import StoredParquet
-from data_prep.reading.arrays import plain
-from data_prep.reading.attributes import as_attribute
+from data_prep.dataset import Dataset
+from data_prep.reading.attributes import attribute_numbers, attribute_text
 
-ROWS_SAMPLED = 100_000
 QUANTILES = 4
 MOST_CATEGORIES = 40
 MOST_GROUPS = 512
 SMALLEST_MEAN_GROUP = 5
 _NEVER_AUTOMATIC = {"number", "title", "profit", "available_from", "available_to"}
-
-
-def _text(column: pa.Array) -> pa.Array:
-    attribute = as_attribute(plain(column))
-    text = pa.nulls(len(column), pa.string()) if attribute is None else attribute.cast(pa.string())
-    return pc.utf8_lower(pc.utf8_trim_whitespace(text))
-
-
-def _numbers(column: pa.Array) -> np.ndarray:
-    """NaN where a value is not a number."""
-    text = _text(column)
-    numeric = pc.if_else(pc.match_substring_regex(text, r"^-?\d+([.,]\d+)?$"), text, None)
-    return pc.replace_substring(numeric, ",", ".").cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
 @dataclass
@@ -43,8 +28,8 @@ class Bins:
 
     @classmethod
     def fit(cls, name: str, column: pa.Array) -> "Bins":
-        counts = pc.value_counts(_text(column).drop_null())
-        numbers = _numbers(column)
+        counts = pc.value_counts(attribute_text(column).drop_null())
+        numbers = attribute_numbers(column)
         if len(counts) > 2 * QUANTILES and np.isfinite(numbers).sum() > 0.9 * (len(column) - column.null_count):
             return cls(name, np.unique(np.nanquantile(numbers, np.arange(1, QUANTILES) / QUANTILES)).tolist(), [])
         by_count = sorted(counts.to_pylist(), key=lambda entry: (-entry["counts"], entry["values"]))
@@ -56,9 +41,11 @@ class Bins:
     def assign(self, column: pa.Array) -> np.ndarray:
         if not self.edges:
             return (
-                pc.index_in(_text(column), pa.array(self.categories, pa.string())).fill_null(len(self) - 1).to_numpy()
+                pc.index_in(attribute_text(column), pa.array(self.categories, pa.string()))
+                .fill_null(len(self) - 1)
+                .to_numpy()
             )
-        numbers = _numbers(column)
+        numbers = attribute_numbers(column)
         return np.where(np.isnan(numbers), len(self) - 1, np.searchsorted(self.edges, numbers))
 
 
@@ -70,9 +57,9 @@ class Grouping:
     combinations: list[list[int]]
 
     @classmethod
-    def fit(cls, file: StoredParquet | None, chosen: Sequence[str] | None) -> "Grouping":
+    def fit(cls, dataset: Dataset, kind: str, chosen: Sequence[str] | None) -> "Grouping":
         """Use the `chosen` columns, or as many with few values as leave the groups well filled."""
-        sample = next(_batches(file), None)
+        sample = next(dataset.attribute_batches(kind), None)
         if sample is None:
             return cls([], [])
         usable = [
@@ -122,14 +109,8 @@ class Grouping:
         groups = np.select([exact.any(1), fits.any(1)], [exact.argmax(1), fits.argmax(1)], len(self) - 1)
         return groups[places].astype(np.int16)
 
-    def assign_all(self, file: StoredParquet | None, count: int) -> np.ndarray:
-        groups = np.full(count, len(self) - 1, np.int16)
-        for rows in _batches(file, ["number", *(bins.column for bins in self.bins)]) if self.bins else ():
+    def assign_all(self, dataset: Dataset, kind: str) -> np.ndarray:
+        groups = np.full(dataset.counts[kind], len(self) - 1, np.int16)
+        for rows in dataset.attribute_batches(kind, [bins.column for bins in self.bins]) if self.bins else ():
             groups[rows["number"].to_numpy()] = self.assign(rows)
         return groups
-
-
-def _batches(file: StoredParquet | None, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
-    if file:
-        with file.reading() as parquet:
-            yield from parquet.iter_batches(ROWS_SAMPLED, columns=columns)

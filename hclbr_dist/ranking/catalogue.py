@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,9 @@ from data_prep.idmap import UNKNOWN, IdMap
 from data_prep.parquet import StoredParquet
 from data_prep.reading.amounts import as_amounts
 from data_prep.reading.arrays import as_column
-from data_prep.reading.columns import tidy
 from data_prep.reading.origin import Origin
 from data_prep.reading.timestamps import read_timestamps
+from data_prep.reading.vectors import VECTOR, as_vectors
 from hclbr_common.checksums import file_checksum
 from hclbr_common.errors import Damaged, InputError, suggestion
 from hclbr_common.sets import all_below, sorted_set
@@ -27,6 +27,8 @@ from hclbr_dist.ranking.attributes import Grouping
 from hclbr_dist.store.arrays import INDEX, Arrays, ArrayWriter
 
 Id = str | int
+# Attributes by ID.
+Described = dict[str, dict[str, Any]]
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
 SEPARATORS = re.compile(r"\s*[,;|\s]\s*")
 
@@ -45,12 +47,12 @@ def write_catalogue(folder: Location, dataset: Dataset, config: Config, group: P
     """Of users' attributes, only each one's clique is kept."""
     writer, groupings, checksums = ArrayWriter(folder / "groups", group), {}, {}
     for kind in KINDS[group.rank :: group.size]:
-        file = attribute_file(dataset.folder, kind) if kind in dataset.manifest["attributes"] else None
-        stored = dataset.parquet(file) if file else None
-        grouping = Grouping.fit(stored, config.cecf_columns)
+        grouping = Grouping.fit(dataset, kind, config.cecf_columns)
         groupings[kind] = grouping.to_json()
-        writer.add(kind, grouping.assign_all(stored, dataset.counts[kind]))
-        for file_of in (id_file, attribute_file)[: 2 if file and kind != "user" else 1]:
+        writer.add(kind, grouping.assign_all(dataset, kind))
+        for file_of in (id_file, attribute_file)[
+            : 2 if kind in dataset.manifest["attributes"] and kind != "user" else 1
+        ]:
             (original := file_of(dataset.folder, kind)).copy_to(own := file_of(folder, kind))
             own.sync()
             checksums[_key(own)] = file_checksum(own)
@@ -82,13 +84,13 @@ class Catalogue:
         self._files = {kind: verified(attribute_file(folder, kind)) for kind in self.attribute_names if kind != "user"}
         self._columns: dict[tuple[str, str], pa.Array] = {}
         self._values: dict[tuple[str, str], np.ndarray] = {}
-        # Bundles added since training, whose numbers follow the others', and their attributes.
-        self._added: dict[str, Mapping[str, Any]] = {}
+        # By kind, the products added since training, whose numbers follow the others', and their attributes.
+        self._added: dict[str, Described] = {kind: {} for kind in KINDS}
 
     def numbers(self, kind: str, ids: Sequence[str]) -> np.ndarray:
         numbers = self.ids[kind].numbers(ids)
-        if kind == "bundle" and self._added:
-            added = {one: number for number, one in enumerate(self._added, self.counts[kind])}
+        if self._added[kind]:
+            added = {one: number for number, one in enumerate(self._added[kind], self.counts[kind])}
             numbers = np.array([added.get(one, number) for one, number in zip(ids, numbers, strict=True)], np.int32)
         # As in `prepare`, 7.0 is 7: pandas writes integers so when their column has a gap.
         matches = ((at, _WHOLE_NUMBER.fullmatch(ids[at])) for at in np.flatnonzero(numbers == UNKNOWN).tolist())
@@ -121,39 +123,45 @@ class Catalogue:
         """IDs in the type that the source gave them."""
         count = self.counts[kind]
         ids = self.ids[kind].ids(np.minimum(numbers, count - 1))
-        if kind == "bundle" and self._added:
-            ids = pc.if_else(numbers < count, ids, pa.array(list(self._added)).take(np.maximum(numbers - count, 0)))
+        if added := list(self._added[kind]):
+            ids = pc.if_else(numbers < count, ids, pa.array(added).take(np.maximum(numbers - count, 0)))
         return ids.cast(pa.int64()) if kind in self.integer_ids else ids
 
-    def with_bundles(self, ids: list[str], attributes: list[Mapping[str, Any]]) -> "Catalogue":
-        for one, number in zip(ids, self.numbers("bundle", ids), strict=True):
-            if number != UNKNOWN or len(set(ids)) < len(ids):
-                raise InputError(f"Bundle {one!r} exists already. Give the new one another ID.")
-        typed = [{tidy(name): self._typed(tidy(name), value) for name, value in own.items()} for own in attributes]
-        wider = self.with_unnamed_bundles(len(ids))
-        if not all(re.fullmatch(r"0|-?[1-9]\d{0,17}", one) for one in ids):
-            wider.integer_ids = [kind for kind in self.integer_ids if kind != "bundle"]
-        wider._added = self._added | dict(zip(ids, typed, strict=True))
+    def with_products(self, kind: str, added: Described) -> tuple["Catalogue", pa.RecordBatch]:
+        """A catalogue that also has these, and their attributes in the types that the others have."""
+        for one, number in zip(added, self.numbers(kind, list(added)), strict=True):
+            if number != UNKNOWN:
+                raise InputError(f"{kind.capitalize()} {one!r} exists already. Give the new one another ID.")
+        typed = {
+            one: {name: self._typed(kind, name, value) for name, value in own.items()} for one, own in added.items()
+        }
+        wider = self.with_unnamed({kind: len(added)})
+        if not all(re.fullmatch(r"0|-?[1-9]\d{0,17}", one) for one in added):
+            wider.integer_ids = [other for other in self.integer_ids if other != kind]
+        wider._added = self._added | {kind: self._added[kind] | typed}
+        names = {"number", *(name for own in typed.values() for name in own)}
+        return wider, pa.record_batch({name: pa.array([own.get(name) for own in typed.values()]) for name in names})
+
+    def with_unnamed(self, counts: dict[str, int]) -> "Catalogue":
+        """With more products of some kinds. For scoring, which needs no IDs."""
+        wider = copy.copy(self)
+        wider.groups, wider._columns, wider._values = dict(self.groups), {}, {}
+        for kind, count in counts.items():
+            wider.groups[kind] = np.pad(self.groups[kind], (0, count), constant_values=len(self.groupings[kind]) - 1)
         return wider
 
-    def with_unnamed_bundles(self, count: int) -> "Catalogue":
-        """For scoring, which needs no IDs."""
-        wider, no_group = copy.copy(self), len(self.groupings["bundle"]) - 1
-        wider.groups = self.groups | {"bundle": np.pad(self.groups["bundle"], (0, count), constant_values=no_group)}
-        wider._columns, wider._values = {}, {}
-        return wider
-
-    def _typed(self, name: str, value: Any) -> Any:
-        """An added bundle's attribute, in the type that the others have."""
-        if (column := self.column("bundle", name)) is None:
-            raise InputError(f"The model's bundles have no {name}, so a new one cannot. Leave it out.")
-        given = as_column([value])
-        if pa.types.is_timestamp(column.type):
+    def _typed(self, kind: str, name: str, value: Any) -> Any:
+        if name not in self.attribute_names.get(kind, ()):
+            raise InputError(f"The model's {kind}s have no {name}, so a new one cannot. Leave it out.")
+        with self._files[kind].reading() as file:
+            given, type_ = as_column([value]), file.schema_arrow.field(name).type
+        if pa.types.is_timestamp(type_):
             return read_timestamps(given, name, Origin(name))[0].as_py()
+        given = (as_vectors(given, f"{kind}s") or given) if name == VECTOR else given
         try:
-            return (as_amounts(given, name) if name in ("price", "profit") else given).cast(column.type)[0].as_py()
+            return (as_amounts(given, name) if name in ("price", "profit") else given).cast(type_)[0].as_py()
         except pa.ArrowException as error:
-            raise InputError(f"{name}={value!r} is not like the other bundles'. Give a {column.type}.") from error
+            raise InputError(f"{name}={value!r} is not like the other {kind}s'. Give a {type_}.") from error
 
     def column(self, kind: str, name: str) -> pa.Array | None:
         """An attribute of every bundle or item, by number, if the data had it."""
@@ -166,7 +174,7 @@ class Catalogue:
             if not all_below(numbers, len(rows)):
                 raise Damaged(self._files[kind].location)
             rows[numbers] = np.arange(len(table))
-            added = pa.array([own.get(name) for own in self._added.values() if kind == "bundle"], stored.type)
+            added = pa.array([own.get(name) for own in self._added[kind].values()], stored.type)
             self._columns[kind, name] = pa.concat_arrays([stored.take(pa.array(rows, mask=rows < 0)), added])
         return self._columns[kind, name]
 

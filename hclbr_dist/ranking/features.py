@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from hclbr_dist.ops.csr import CSR
-from hclbr_dist.ops.rows import Rows
 from hclbr_dist.ops.similarity import pair_dots
 from hclbr_dist.ops.topk import NOTHING, listed
 from hclbr_dist.ranking import simple
@@ -14,7 +14,6 @@ from hclbr_dist.ranking.state import CandidatePool, State
 from hclbr_dist.ranking.walks import SIGNALS, walk
 
 FROM_POPULARITY = 15
-VIEWS = ("bundle_view", "item_view")
 
 
 @dataclass
@@ -48,13 +47,15 @@ def _seeds(pool: CandidatePool, audience: Audience, k: int) -> np.ndarray:
     return np.hstack([near, popular(pool, audience, FROM_POPULARITY)[0]])
 
 
-def _view_scores(state: State, audience: Audience, users: np.ndarray, bundles: np.ndarray) -> list[np.ndarray]:
+def _embedding_scores(
+    state: State, audience: Audience, users: np.ndarray, bundles: np.ndarray
+) -> dict[str, np.ndarray]:
     if audience.vectors is None or state.bundle_vectors is None:
-        return []
-    width = state.config.embedding_size
-    views = audience.vectors.shape[1] // width
-    left, right = (Rows.of(vectors.view(-1, width)) for vectors in (audience.vectors, state.bundle_vectors))
-    return [pair_dots(left, right, (users * views + view, bundles * views + view)).numpy() for view in range(views)]
+        return {}
+    names, width = state.embedding_names, state.config.embedding_size
+    left, right = audience.vectors.view(-1, width), state.bundle_vectors.view(-1, width)
+    first, second = torch.from_numpy(users * len(names)), torch.from_numpy(bundles * len(names))
+    return {name: pair_dots(left, first + at, right, second + at).numpy() for at, name in enumerate(names)}
 
 
 def candidates_for(pool: CandidatePool, audience: Audience, k: int) -> Candidates:
@@ -65,7 +66,7 @@ def candidates_for(pool: CandidatePool, audience: Audience, k: int) -> Candidate
     users, bundles = lists.pairs()
     users = users.astype(np.int32)
     log_popularity = np.log1p(state.popularity["bundle"][bundles])
-    views = dict(zip(VIEWS, _view_scores(state, audience, users, bundles), strict=False))
+    views = _embedding_scores(state, audience, users, bundles)
     columns = {f"embeddings.{view}": scores for view, scores in views.items()}
     columns |= {f"embeddings.{view}_by_popularity": scores * log_popularity for view, scores in views.items()}
     columns |= {

@@ -72,7 +72,7 @@ class Scorer:
         return replace(self, method=method, demographic_method=method, cold_method=method)
 
     def methods_for(self, state: State, audience: Audience) -> np.ndarray:
-        uses_items = self.method != "embeddings" or state.config.item_view
+        uses_items = self.method != "embeddings" or bool(state.model and "user_item" in state.model.relations)
         has_history = (audience.bundles.lengths > 0) | (uses_items & (audience.items.lengths > 0))
         return np.select(
             [has_history, state.in_clique(audience)], [self.method, self.demographic_method], self.cold_method

@@ -9,16 +9,18 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
+from data_prep.dataset import ends
 from data_prep.idmap import UNKNOWN
 from hclbr_common.storage import Location
 from hclbr_common.tasks import thread_lock
 from hclbr_dist.config import Config
-from hclbr_dist.ops.aggregate import Block
+from hclbr_dist.graph.fold_in import FoldIn
+from hclbr_dist.models.base import build_model, stored_model
 from hclbr_dist.ops.csr import CSR
-from hclbr_dist.ops.rows import Rows
 from hclbr_dist.ops.topk import Ranked, top_k, top_k_of_order
 from hclbr_dist.ranking.audience import Audience, as_lists, as_sparse
 from hclbr_dist.ranking.catalogue import Catalogue
@@ -35,12 +37,17 @@ class State:
     def __init__(self, model: Location, name: str, config: Config) -> None:
         """`name` is evaluation or serving."""
         self.config, self.catalogue = config, Catalogue(model)
-        width = config.has_embeddings * config.embedding_size * (1 + config.item_view)
+        self.model, serves = None, name == "serving"
+        if config.has_embeddings:
+            self.model = stored_model(model, config) if serves else build_model(config)
+        self.embedding_names = self.model.embedding_names() if self.model else []
+        width = len(self.embedding_names) * config.embedding_size
         self._snapshot = snapshot = Snapshot(model / name, self.catalogue.counts, width)
         self.links, self.popularity, self.bundle_vectors = snapshot.links, snapshot.popularity, snapshot.bundle_vectors
-        self._tables = Arrays(model / "tables") if name == "serving" and config.has_embeddings else None
-        for arrays in filter(None, (snapshot.arrays, self._tables)):
-            arrays.map_all()
+        snapshot.arrays.map_all()
+        if self.model and serves:
+            (tables := Arrays(model / "tables")).map_all()
+            self._fold_in = FoldIn(self.model, tables, snapshot.arrays, self.catalogue.counts, {})
         self._made: dict[object, Any] = {}
         self._lock = thread_lock()
 
@@ -106,50 +113,48 @@ class State:
         audience = Audience(numbers.astype(np.int32), bundles, items, cliques, vectors, bundles)
         return replace(audience, hidden=self.hidden(audience))
 
-    def with_events(self, audience: Audience, bundles: CSR, items: CSR) -> Audience:
-        """The users after some more purchases. A vector moves as its first layer does."""
+    def with_events(self, audience: Audience, bundles: CSR, items: CSR, own: Tensor | None = None) -> Audience:
+        """The users after some more purchases. A vector moves as its first layers do, and by a new user's `own` row."""
         longer = replace(audience, bundles=audience.bundles.union(bundles), items=audience.items.union(items))
         if audience.vectors is not None:
-            longer.vectors = audience.vectors + (self._first_layers(longer) - self._first_layers(audience))
+            no_rows = torch.zeros(len(audience), self.config.embedding_size)
+            before, after = (
+                self._fold_in.vectors("user", rows, {"user_bundle": a.bundles, "user_item": a.items}, self._degrees)
+                for a, rows in ((audience, no_rows), (longer, no_rows if own is None else own))
+            )
+            is_known = torch.from_numpy(audience.numbers != UNKNOWN)[:, None]
+            longer.vectors = audience.vectors + (after - before * is_known)
         return replace(longer, hidden=audience.hidden.union(bundles))
 
-    def _first_layers(self, audience: Audience) -> Tensor:
-        histories = {"bundle": audience.bundles} | ({"item": audience.items} if self.config.item_view else {})
-        return torch.cat([self._first_layer(kind, lists) for kind, lists in histories.items()], 1)
-
-    def _first_layer(self, kind: str, history: CSR) -> Tensor:
-        assert self._tables
-        history = history.between(0, self.catalogue.counts[kind]).packed()
-        rows = self._tables.take(f"{kind}.values", history.values, self.config.embedding_size)
-        scales = (
-            np.maximum(degrees, 1).astype(np.float32) ** -0.5
-            for degrees in (history.lengths, self.popularity[kind][history.values])
+    def _degrees(self, relation: str, neighbours: np.ndarray) -> np.ndarray:
+        source, target = ends(relation)
+        return (
+            self.popularity[target][neighbours] if source == "user" else self.links.item_bundle.take(neighbours).lengths
         )
-        block = Block(history._replace(values=np.arange(len(rows), dtype=np.int32)), *scales)
-        return block.aggregate(Rows.of(torch.from_numpy(rows)), self.config.normalize_layers).values
 
-    def with_bundles(self, contents: CSR, catalogue: Catalogue) -> "State":
-        """A state that also has bundles which training never saw. Each has its items' mean vector, and no users."""
-        wider, added, links = copy.copy(self), len(contents.starts), self.links
+    def encoded(self, kind: str, attributes: pa.RecordBatch) -> Tensor:
+        """The rows of nodes that have nothing but attributes."""
+        if self.model and self.model.encoder:
+            return self.model.encoder.of_rows(kind, attributes)
+        return torch.zeros(len(attributes), self.config.embedding_size)
+
+    def with_products(self, contents: CSR, attributes: dict[str, pa.RecordBatch], catalogue: Catalogue) -> "State":
+        """A state that also has bundles and items which training never saw. They have `attributes`, and no users."""
+        wider, links, added = copy.copy(self), self.links, {kind: len(rows) for kind, rows in attributes.items()}
         bundle_item = CSR.joined([links.bundle_item, contents])
-        item_bundle = as_lists(as_sparse(bundle_item, self.count("item")).T.tocsr())
-        bundle_user = CSR.joined([links.bundle_user, CSR.empty(added)])
-        wider.links = links._replace(bundle_item=bundle_item, item_bundle=item_bundle, bundle_user=bundle_user)
-        wider.popularity = {name: np.pad(own, (0, added * (name != "item"))) for name, own in self.popularity.items()}
+        wider.links = links._replace(
+            bundle_item=bundle_item,
+            item_bundle=as_lists(as_sparse(bundle_item, self.count("item") + added["item"]).T.tocsr()),
+            bundle_user=CSR.joined([links.bundle_user, CSR.empty(added["bundle"])]),
+            item_user=CSR.joined([links.item_user, CSR.empty(added["item"])]) if added["item"] else links.item_user,
+        )
+        wider.popularity = {n: np.pad(own, (0, added.get(n, added["bundle"]))) for n, own in self.popularity.items()}
         wider.catalogue, wider._made = catalogue, {}
         if self.bundle_vectors is not None:
-            vectors, width = (
-                self.bundle_vectors.new_zeros(added, self.bundle_vectors.shape[1]),
-                self.config.embedding_size,
-            )
-            if self.config.item_view:
-                contents = contents.packed()
-                items = torch.from_numpy(self._snapshot.arrays.take("item_vectors", contents.values, width))
-                mean = Block(
-                    contents._replace(values=np.arange(len(items), dtype=np.int32)),
-                    1 / np.maximum(contents.lengths, 1).astype(np.float32),
-                )
-                vectors[:, width:] = mean.aggregate(Rows.of(items)).values
+            own = {kind: self.encoded(kind, rows) for kind, rows in attributes.items()}
+            so_far = {kind: torch.cat([self._fold_in.added.get(kind, rows[:0]), rows]) for kind, rows in own.items()}
+            wider._fold_in = replace(self._fold_in, added=so_far)
+            vectors = wider._fold_in.vectors("bundle", own["bundle"], {"bundle_item": contents}, wider._degrees)
             wider.bundle_vectors = torch.cat([self.bundle_vectors, vectors])
         return wider
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from hclbr_dist.config import RecommendOptions
 from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.topk import NOTHING
 from hclbr_dist.ranking.audience import Audience
-from hclbr_dist.ranking.catalogue import SEPARATORS, Catalogue, Id
+from hclbr_dist.ranking.catalogue import SEPARATORS, Catalogue, Described, Id
 from hclbr_dist.ranking.scorer import Scorer
 from hclbr_dist.ranking.search import uses_index
 from hclbr_dist.ranking.simple import SHORTLIST
@@ -34,8 +35,8 @@ from hclbr_dist.store.run import Run
 # Fewer IDs than this may all be new.
 SMALLEST_CHECKED_AUDIENCE = 5
 USERS_CHECKED, USERS_PER_TABLE = 10_000, 8192
-# A new bundle's items and attributes.
-_Additions = dict[str, tuple[list[str], dict[str, Any]]]
+# One call's new bundles with their items, and by kind, the attributes of its new products.
+_Addition = tuple[dict[str, list[str]], dict[str, Described]]
 
 
 class Recommender:
@@ -44,15 +45,15 @@ class Recommender:
     Threads may share one: a call works on the state that it began with. A pickle refers to the RUN.
     """
 
-    def __init__(self, run: Run, state_name: str = "serving", added: _Additions | None = None) -> None:
+    def __init__(self, run: Run, state_name: str = "serving", added: Iterable[_Addition] = ()) -> None:
         if not run.model_folder.exists() and Run.open(run.location).model_folder != run.model_folder:
             raise InputError(f"{run.location} has been trained further since it was loaded. Load it again.")
         self.run, self.state = run, State(run.model_folder, state_name, run.config)
         self.scorer, self._state_name, self._adding = Scorer.of(run), state_name, thread_lock()
-        self._added: _Additions = {}
+        self._added: list[_Addition] = []
         self._pools: dict[tuple[Any, ...], CandidatePool] = {}
-        if added:
-            self._add(added)
+        for addition in added:
+            self._add(*addition)
 
     @classmethod
     def load(cls, run: PathLike) -> "Recommender":
@@ -87,43 +88,49 @@ class Recommender:
         """From bundles, items and attributes that training never saw, and the history of `user_id` if it has one."""
         settings, user = RecommendOptions(k, **options), as_id_table([user_id], "user", "user_id")
         state = (pool := self.pool(settings, 1)).state
-        events = (
+        bundle_events, item_events = (
             CSR.of([state.catalogue.look_up(kind, _ids(given, kind))[0]])
             for kind, given in (("bundle", bundles), ("item", items))
         )
         numbers = state.catalogue.numbers("user", text_ids(user, "user")) if len(user) else np.array([UNKNOWN])
-        audience = state.with_events(state.known_users(numbers), *events)
-        if described := _one_row(demographics):
-            rows = pa.record_batch({name: as_column([value]) for name, value in described.items()})
+        rows = pa.record_batch({name: as_column([v]) for name, v in (_one_row(demographics) | {"number": 0}).items()})
+        own = state.encoded("user", rows) if numbers[0] == UNKNOWN and rows.num_columns > 1 else None
+        audience = state.with_events(state.known_users(numbers), bundle_events, item_events, own)
+        if rows.num_columns > 1:
             cliques = state.catalogue.groupings["user"].assign(rows)
             audience.cliques = np.where(cliques == state.no_clique, audience.cliques, cliques)
         return self._table(audience, user["user_id"] if len(user) else pa.nulls(1), pool, settings)
 
-    def add_bundles(self, contents: Any, attributes: Any = None) -> None:
-        """Offer bundles that training never saw, from their items. `attributes` may give titles, prices and profits.
+    def add_bundles(self, contents: Any, attributes: Any = None, items: Any = None) -> None:
+        """Offer bundles that training never saw, from their items and `attributes`. `items` describes new items.
 
-        Each is a mapping from bundle IDs, or a frame like the bundle_item or bundles table.
+        Each is a mapping from IDs, or a frame like the bundle_item, bundles or items table.
         """
-        added: _Additions = {}
-        for bundle, row in _by_bundle(contents, "contents"):
+        added: dict[str, list[str]] = {}
+        for bundle, row in _by_id(contents, "bundle", "contents"):
             is_row = hasattr(contents, "columns")
             if is_row and not (found := Columns.of("items", {}).find(row)):
                 raise InputError(f"contents has no item_id column among {list(row)}. Rename the one that holds items.")
-            added.setdefault(bundle, ([], {}))[0].extend(
-                _ids(list(row.values())[found["item_id"]] if is_row else row, "item")
-            )
-        for bundle, row in _by_bundle({} if attributes is None else attributes, "attributes"):
+            added.setdefault(bundle, []).extend(_ids(list(row.values())[found["item_id"]] if is_row else row, "item"))
+        bundles: Described = {bundle: {} for bundle in added}
+        for bundle, row in _by_id(attributes, "bundle", "attributes"):
             if bundle not in added:
                 raise InputError(f"attributes describes {bundle!r}, which is not among the new bundles. Leave it out.")
-            added[bundle][1].update(_one_row(row))
-        self._add(added)
+            bundles[bundle].update(_one_row(row))
+        self._add(
+            added, {"bundle": bundles, "item": {one: _one_row(row) for one, row in _by_id(items, "item", "items")}}
+        )
 
-    def _add(self, added: _Additions) -> None:
+    def _add(self, contents: dict[str, list[str]], described: dict[str, Described]) -> None:
         with self._adding:
-            contents = CSR.of([self.catalogue.look_up("item", items)[0] for items, _ in added.values()])
-            catalogue = self.catalogue.with_bundles(list(added), [attributes for _, attributes in added.values()])
-            self.state, self._added = self.state.with_bundles(contents, catalogue), self._added | added
-            self._pools = {}
+            catalogue, attributes = self.catalogue, {}
+            # A whole items table may be given. Those that the model knows stay as they are.
+            new = compress(described["item"].items(), catalogue.numbers("item", list(described["item"])) == UNKNOWN)
+            for kind, own in (described := described | {"item": dict(new)}).items():
+                catalogue, attributes[kind] = catalogue.with_products(kind, own)
+            items = CSR.of([catalogue.look_up("item", own)[0] for own in contents.values()])
+            self.state, self._pools = self.state.with_products(items, attributes, catalogue), {}
+            self._added = [*self._added, (contents, described)]
 
     def check_mostly_known(self, users: pa.Table, options: RecommendOptions) -> None:
         if len(users) > USERS_CHECKED:
@@ -262,12 +269,12 @@ def _one_row(given: Any) -> dict[str, Any]:
     return {tidy(str(name)): value for name, value in rows[0].items()}
 
 
-def _by_bundle(given: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """A mapping's values, or a frame's other columns row by row, each with its bundle's ID."""
+def _by_id(given: Any, kind: str, name: str) -> Iterator[tuple[str, Any]]:
+    """A mapping's values, or a frame's other columns row by row, each with its ID."""
     if hasattr(given, "columns"):
-        table = as_id_table(given, "bundle", name)
-        return zip(text_ids(table, "bundle"), table.drop_columns("bundle_id").to_pylist(), strict=True)
-    values = dict(given)
-    if len(ids := _ids(list(values), "bundle")) < len(values):
-        raise InputError(f"A bundle in {name} has no ID. Give it one.")
+        table = as_id_table(given, kind, name)
+        return zip(text_ids(table, kind), table.drop_columns(f"{kind}_id").to_pylist(), strict=True)
+    values = {} if given is None else dict(given)
+    if len(ids := _ids(list(values), kind)) < len(values):
+        raise InputError(f"One of the {kind}s in {name} has no ID. Give it one.")
     return zip(ids, values.values(), strict=True)

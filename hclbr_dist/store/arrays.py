@@ -84,7 +84,7 @@ class Arrays:
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise Damaged(folder / INDEX) from error
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._files
 
     def _parts(self, name: str) -> list[ArrayFile]:

@@ -1,8 +1,7 @@
-"""Checkpoints: the tables, their optimiser and the loop's state, which open at any worker count."""
+"""Checkpoints: the parameters, their optimiser and the loop's state, which open at any worker count."""
 
 import uuid
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from data_prep.dataset import KINDS, share
 from hclbr_common.errors import Damaged, InputError
 from hclbr_common.progress import say
 from hclbr_common.storage import Location
+from hclbr_dist.distributed.parameters import Parameters
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.distributed.tables import Tables
 from hclbr_dist.store.arrays import INDEX, Arrays, ArrayWriter
@@ -39,25 +39,34 @@ def _matrices(tables: Tables, with_optimiser: bool) -> dict[str, Tensor]:
     return {"values": tables.values} | (tables.state if with_optimiser else {})
 
 
-def write_tables(
-    folder: Location, tables: Tables, group: ProcessGroup, state: LoopState | None = None, durable: bool = True
+def write_parameters(
+    folder: Location, parameters: Parameters, group: ProcessGroup, state: LoopState | None = None, durable: bool = True
 ) -> None:
     """Each worker writes its share of the rows. With a `state`, the optimiser's go too."""
-    writer, ownership = ArrayWriter(folder, group), tables.ownership
+    writer, ownership = ArrayWriter(folder, group), parameters.tables.ownership
     for kind in KINDS:
         rows = ownership.rows(kind, share(ownership.counts[kind], group.rank, group.size))
-        for name, matrix in _matrices(tables, state is not None).items():
+        for name, matrix in _matrices(parameters.tables, state is not None).items():
             writer.add(f"{kind}.{name}", matrix[rows].cpu().numpy())
+    for name, tensor in parameters.dense_state(state is not None).items():
+        writer.add_once(f"dense.{name}", tensor.cpu().numpy().ravel())
     writer.finish(asdict(state) if state else None, durable)
 
 
-def read_tables(folder: Location, tables: Tables, with_optimiser: bool = False) -> dict[str, Any]:
-    arrays, ownership = Arrays(folder), tables.ownership
+def read_dense(arrays: Arrays, state: dict[str, Tensor]) -> None:
+    for name, tensor in state.items():
+        if len(stored := arrays.whole(f"dense.{name}")) != tensor.numel():
+            raise Damaged(arrays.folder / INDEX)
+        tensor.copy_(torch.from_numpy(stored).view(tensor.shape))
+
+
+def read_parameters(folder: Location, parameters: Parameters, with_optimiser: bool = False) -> None:
+    arrays, ownership = Arrays(folder), parameters.tables.ownership
     for kind in KINDS:
-        for name, matrix in _matrices(tables, with_optimiser).items():
+        for name, matrix in _matrices(parameters.tables, with_optimiser).items():
             for numbers, piece in arrays.read(f"{kind}.{name}", ownership.numbers(kind)):
                 matrix[ownership.rows(kind, numbers)] = torch.from_numpy(piece.copy())
-    return arrays.facts
+    read_dense(arrays, parameters.dense_state(with_optimiser))
 
 
 class Checkpoints:
@@ -71,17 +80,17 @@ class Checkpoints:
     def _new_name(self, prefix: str, step: int) -> str:
         return self._group.broadcast_object(f"{prefix}-{step:09d}-{uuid.uuid4().hex[:6]}")
 
-    def save_best(self, tables: Tables, state: LoopState) -> None:
+    def save_best(self, parameters: Parameters, state: LoopState) -> None:
         state.best = self._new_name("best", state.step)
-        write_tables(self.folder / state.best, tables, self._group, durable=False)
+        write_parameters(self.folder / state.best, parameters, self._group, durable=False)
         self._prune(state.best)
 
-    def save(self, tables: Tables, state: LoopState) -> None:
+    def save(self, parameters: Parameters, state: LoopState) -> None:
         if state.best and self._group.is_leader:
             for file in (self.folder / state.best).files():
                 file.sync()
         name = self._new_name("step", state.step)
-        write_tables(self.folder / name, tables, self._group, state)
+        write_parameters(self.folder / name, parameters, self._group, state)
         self._kept = dict([*self._kept.items(), (name, state.best)][-CHECKPOINTS_KEPT:])
         self._prune(state.best)
 
@@ -92,11 +101,11 @@ class Checkpoints:
                 entry.remove()
         self._group.barrier()
 
-    def _problem(self, name: str, tables: Tables, with_optimiser: bool) -> str:
+    def _problem(self, name: str, parameters: Parameters, with_optimiser: bool) -> str:
         """Load a folder, and say what any worker found wrong with it."""
         problem = ""
         try:
-            read_tables(self.folder / name, tables, with_optimiser)
+            read_parameters(self.folder / name, parameters, with_optimiser)
         except (Damaged, KeyError) as error:
             problem = str(error)
         if (problem := max(self._group.all_gather(problem))) and self._group.is_leader:
@@ -110,7 +119,7 @@ class Checkpoints:
             [e.name for e in entries if e.name.startswith("step-") and (e / INDEX).exists()]
         )
 
-    def restore(self, tables: Tables) -> LoopState | None:
+    def restore(self, parameters: Parameters) -> LoopState | None:
         """Load the newest checkpoint that is whole on every worker."""
         states, written = {}, self.written()
         for name in written if self._group.is_leader else ():
@@ -121,9 +130,9 @@ class Checkpoints:
         states = self._group.broadcast_object(states)
         self._kept = {name: state.best for name, state in states.items()}
         for name, state in reversed(states.items()):
-            if state.best and self._problem(state.best, tables, with_optimiser=False):
+            if state.best and self._problem(state.best, parameters, with_optimiser=False):
                 state.best, state.best_score = None, -1.0
-            if not self._problem(name, tables, with_optimiser=True):
+            if not self._problem(name, parameters, with_optimiser=True):
                 return state
             del self._kept[name]
         if written:

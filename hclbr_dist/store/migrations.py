@@ -1,5 +1,6 @@
-"""What a run of format 1 stored, in today's shape."""
+"""What runs of earlier formats stored, in today's shape."""
 
+from collections.abc import Container
 from typing import Any
 
 _GATES = ["always", "short_history", "no_buyers", "no_demographics"]
@@ -10,6 +11,16 @@ _FEATURES = {
     "bundle_size": ["log", "log_squared"],
     "cecf": ["probability", "habit"],
 }
+
+
+def with_all_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Before format 3 there was no content encoder."""
+    return {"features": "off"} | settings
+
+
+def stored_name(arrays: Container[str], name: str) -> str:
+    """Before format 3, the one array that new bundles are made from had a name of its own."""
+    return "item_vectors" if name == "item_view.1.item" and "item_vectors" in arrays else name
 
 
 def with_named_weights(scorer: dict[str, Any]) -> dict[str, Any]:

@@ -10,9 +10,10 @@ from hclbr_common.checksums import read_checked, write_checked
 from hclbr_common.errors import InputError
 from hclbr_common.storage import Location, PathLike
 from hclbr_dist.config import Config
+from hclbr_dist.store.migrations import with_all_settings
 
 FORMAT = "hclbr-run"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORD = "run.json"
 METRICS = "metrics.json"
 SCORER = "scorer.json"
@@ -87,7 +88,7 @@ class Run:
 
     @property
     def config(self) -> Config:
-        return Config.of(self.record["settings"])
+        return Config.of(with_all_settings(self.record["settings"]))
 
     @property
     def fingerprint(self) -> str:

@@ -8,14 +8,10 @@ import numpy as np
 
 from hclbr_common.errors import Diverged
 from hclbr_common.progress import Progress
-from hclbr_dist.config import Config
-from hclbr_dist.distributed.process_group import ProcessGroup
-from hclbr_dist.distributed.tables import Tables
 from hclbr_dist.evaluation import metrics
 from hclbr_dist.evaluation.heldout import HeldOut
 from hclbr_dist.evaluation.scoring import joined
 from hclbr_dist.graph.inference import Inference
-from hclbr_dist.graph.shards import Shard
 from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.topk import top_k
 from hclbr_dist.store.checkpoints import Checkpoints, LoopState
@@ -32,34 +28,26 @@ Listener = Callable[[dict[str, float]], None]
 
 
 class Loop:
-    def __init__(
-        self,
-        shard: Shard,
-        tables: Tables,
-        validation: HeldOut,
-        checkpoints: Checkpoints,
-        config: Config,
-        group: ProcessGroup,
-        phases: Phases,
-    ) -> None:
-        self.shard, self.tables, self.checkpoints = shard, tables, checkpoints
-        self.config, self.group, self.phases = config, group, phases
-        self.stepper = Stepper(shard, tables, config, group)
-
+    def __init__(self, stepper: Stepper, validation: HeldOut, checkpoints: Checkpoints, phases: Phases) -> None:
+        self.stepper, self.checkpoints, self.phases = stepper, checkpoints, phases
+        self.config, self.group, self.replica = stepper.config, stepper.group, stepper.replica
+        shard, group = stepper.shard, stepper.group
         # Embeddings say nothing of a user with no edges, so such users would only add noise.
-        degrees = sum(shard.graphs[view].degrees[validation.users] for view in ("bundle_view", "item_view"))
+        degrees = sum(graph.degrees[validation.users] for graph in shard.graphs.values())
         rows = np.flatnonzero(
             degrees if any(group.all_gather(bool(np.any(degrees)))) else np.ones(len(validation.users))
         )
         self._users, self._truth = validation.users[rows], validation.bundles.take(rows)
-        known = shard.graphs["bundle_view"].lists.take(shard.ownership.rows_of(self._users.astype(np.int32))).packed()
+        known = shard.graphs["user_bundle"].csr.take(shard.ownership.rows_of(self._users.astype(np.int32))).packed()
         known = CSR(known.starts, known.ends, known.values - shard.ownership.first_node["bundle"])
         self._hidden = known.union(validation.leaked.take(rows))
 
     def validate(self) -> dict[str, float]:
         with self.phases("validation"):
-            inference = Inference(self.shard, self.tables, self.config)
-            ranked, _ = top_k(inference.users(self._users), inference.bundles(), metrics.DEPTH, self._hidden)
+            inference = Inference(self.stepper.shard, self.replica)
+            ranked, _ = top_k(
+                inference.vectors("user", self._users), inference.all_bundles(), metrics.DEPTH, self._hidden
+            )
             return metrics.means(joined(metrics.per_user(ranked, self._truth), self.group))
 
     def _last_step(self, state: LoopState) -> int:
@@ -117,7 +105,7 @@ class Loop:
             state.best_score, state.best_step, state.best_pairs_seen = score, state.step, state.pairs_seen
             state.validations_since_best = 0
             with self.phases("checkpoints"):
-                self.checkpoints.save_best(self.tables, state)
+                self.checkpoints.save_best(self.replica, state)
         elif state.validations_since_best % self.config.patience == 0:
             state.plateaus += 1
         return {f"validation/{name}": value for name, value in measured.items()}
@@ -125,5 +113,5 @@ class Loop:
     def _save(self, state: LoopState) -> float:
         started = time.monotonic()
         with self.phases("checkpoints"):
-            self.checkpoints.save(self.tables, state)
+            self.checkpoints.save(self.replica, state)
         return time.monotonic() - started

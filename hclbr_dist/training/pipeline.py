@@ -13,7 +13,6 @@ from hclbr_common.checksums import write_checked
 from hclbr_common.errors import Diverged, InputError, Pruned
 from hclbr_common.progress import Progress, say
 from hclbr_dist.distributed.process_group import ProcessGroup
-from hclbr_dist.distributed.tables import Tables
 from hclbr_dist.evaluation import metrics
 from hclbr_dist.evaluation.choosing import choose
 from hclbr_dist.evaluation.heldout import HeldOut
@@ -21,18 +20,21 @@ from hclbr_dist.evaluation.scoring import evaluate_on, identity, joined, samplin
 from hclbr_dist.evaluation.seen import Inherited
 from hclbr_dist.graph.inference import Inference
 from hclbr_dist.graph.shards import Shard
+from hclbr_dist.models.replica import Replica
+from hclbr_dist.models.vocabulary import VOCABULARY, Vocabulary
+from hclbr_dist.ops.memory import release_scratch
 from hclbr_dist.ops.similarity import has_fast_bfloat16
 from hclbr_dist.ranking.catalogue import write_catalogue
 from hclbr_dist.ranking.scorer import Scorer
 from hclbr_dist.ranking.state import State
 from hclbr_dist.store.arrays import ArrayWriter
-from hclbr_dist.store.checkpoints import Checkpoints, LoopState, read_tables, write_tables
+from hclbr_dist.store.checkpoints import Checkpoints, LoopState, read_parameters, write_parameters
 from hclbr_dist.store.run import CHECKPOINTS, INHERITED, RESULTS, SCORER, Run
 from hclbr_dist.tracking.phases import Phases
 from hclbr_dist.tracking.wandb_run import Tracker
 from hclbr_dist.training.loop import RATE_CUT, STEPS_PER_ROUND, Listener, Loop
 from hclbr_dist.training.snapshots import write_snapshot
-from hclbr_dist.training.stepper import Stepper, make_tables
+from hclbr_dist.training.stepper import Stepper, shard_for
 from hclbr_dist.training.warm_start import earlier_run, start_from
 
 # The refit sees this share of the pairs that the best tables saw, and a whole pass if that is short.
@@ -50,6 +52,7 @@ def run_worker(dataset: Dataset, run: Run, group: ProcessGroup, listener: Listen
         succeeded = True
         raise
     finally:
+        release_scratch()
         tracker.finish(succeeded)
 
 
@@ -86,15 +89,16 @@ class _Pipeline:
             raise InputError(f"No validation user of {dataset.location} was drawn. Raise validation_users.")
         if validation.scored < ENOUGH_USERS and not seen:
             self._say(f"Only {validation.scored} users have validation pairs, so what they choose is partly chance.")
-        tables = make_tables(dataset.counts, config, group) if config.has_embeddings else None
-        inference = self._train(tables, validation) if tables else None
+        with self.phases("loading"):
+            replica = Replica(dataset, config, group, self._vocabulary()) if config.has_embeddings else None
+        inference = self._train(replica, validation) if replica else None
         with self.phases("evaluation"):
             write_catalogue(self.model, dataset, config, group)
             scored_users = np.union1d(validation.users, test.users)
             write_snapshot(self.model / "evaluation", dataset, TRAINING, group, inference, scored_users)
         del inference
         report = self._evaluate(validation, test)
-        self._serve(tables)
+        self._serve(replica)
 
         state, pairs = self.state, dataset.edge_count("user_bundle", TRAINING)
         report |= {
@@ -129,9 +133,19 @@ class _Pipeline:
         if self.group.is_leader:
             say(message)
 
-    def _shard(self, splits: tuple[Split, ...]) -> Shard:
+    def _vocabulary(self) -> Vocabulary | None:
+        """A resumed run keeps the one that its checkpoints were made with."""
+        place, vocabulary = self.job.location, Vocabulary.fit(self.dataset, self.config)
+        if self.checkpoints.written():
+            vocabulary = Vocabulary.stored_in(place, needed=vocabulary is not None)
+        if vocabulary and self.group.is_leader:
+            for folder in (place, self.model):
+                write_checked(folder / VOCABULARY, asdict(vocabulary))
+        return vocabulary
+
+    def _shard(self, replica: Replica, splits: tuple[Split, ...]) -> Shard:
         with self.phases("loading"):
-            return Shard.for_plan(self.config.plan, self.dataset, splits, self.group)
+            return shard_for(replica, self.dataset, splits, self.group)
 
     def _hear(self, row: dict[str, float]) -> None:
         self.tracker.log(row)
@@ -140,11 +154,11 @@ class _Pipeline:
         if self.listener:
             self.listener(row)
 
-    def _train(self, tables: Tables, validation: HeldOut) -> Inference:
+    def _train(self, replica: Replica, validation: HeldOut) -> Inference:
         """Leave the best tables loaded."""
-        shard, checkpoints = self._shard(TRAINING), self.checkpoints
+        shard, checkpoints = self._shard(replica, TRAINING), self.checkpoints
         with self.phases("loading"):
-            if restored := checkpoints.restore(tables):
+            if restored := checkpoints.restore(replica):
                 self.state = restored
                 self._say(f"Resuming from step {restored.step:,}")
                 self.tracker.resume(restored.history)
@@ -152,21 +166,21 @@ class _Pipeline:
                     for row in restored.history:
                         self.listener(row)
             else:
-                tables.initialise(self.config.seed)
+                replica.tables.initialise(self.config.seed)
                 if self.earlier:
-                    start_from(self.earlier, self.dataset, shard, tables, self.config)
+                    start_from(self.earlier, self.dataset, shard, replica)
         try:
-            Loop(shard, tables, validation, checkpoints, self.config, self.group, self.phases).run(
-                self.state, self._hear
-            )
+            stepper = Stepper(shard, replica, self.config, self.group)
+            Loop(stepper, validation, checkpoints, self.phases).run(self.state, self._hear)
         except Diverged as error:
             self.failure = f"{error} Train into a new RUN with a lower learning_rate."
             if self.state.best is None:
                 raise Diverged(self.failure) from None
         assert self.state.best
         with self.phases("checkpoints"):
-            read_tables(checkpoints.folder / self.state.best, tables)
-        return Inference(shard, tables, self.config)
+            read_parameters(checkpoints.folder / self.state.best, replica)
+        release_scratch()
+        return Inference(shard, replica)
 
     def _evaluate(self, validation: HeldOut, test: HeldOut) -> dict[str, Any]:
         group, state = self.group, State(self.model, "evaluation", self.config)
@@ -201,26 +215,29 @@ class _Pipeline:
             }
         )
 
-    def _serve(self, tables: Tables | None) -> None:
+    def _serve(self, replica: Replica | None) -> None:
         inference = None
-        if tables:
-            shard = self._shard(SERVING)
+        if replica:
+            shard = self._shard(replica, SERVING)
             if self.config.refit and not self.failure:
                 with self.phases("refit"):
-                    self._refit(shard, tables)
-            inference = Inference(shard, tables, self.config)
+                    self._refit(shard, replica)
+                release_scratch()
+            inference = Inference(shard, replica)
         with self.phases("serving state"):
-            if tables:
-                write_tables(self.model / "tables", tables, self.group)
             write_snapshot(self.model / "serving", self.dataset, SERVING, self.group, inference)
+            if replica:
+                # Stored with their content, rows serve and warm-start without anyone's attributes.
+                replica.add_content(np.arange(len(replica.tables.values)), 1)
+                write_parameters(self.model / "tables", replica, self.group)
 
-    def _refit(self, shard: Shard, tables: Tables) -> None:
+    def _refit(self, shard: Shard, replica: Replica) -> None:
         assert self.config.learning_rate and self.state.best
-        stepper = Stepper(shard, tables, self.config, self.group)
+        stepper = Stepper(shard, replica, self.config, self.group)
         per_step = stepper.pairs_per_step
         short_pass = min(stepper.pair_count / per_step, SHORT_PASS_STEPS, self.state.best_step)
         steps = math.ceil(max(REFIT_SHARE * self.state.best_pairs_seen / per_step, short_pass))
-        tables.reset_optimiser()
+        replica.reset_optimiser()
         with Progress("Refit", steps, shown=self.group.is_leader) as progress:
             for first in range(0, steps, STEPS_PER_ROUND):
                 some = range(first, min(first + STEPS_PER_ROUND, steps))
@@ -228,5 +245,5 @@ class _Pipeline:
                 progress.advance(len(some))
                 if not math.isfinite(losses["total"]):
                     self.failure = "The loss stopped being finite in the refit. Use refit=false in a new RUN."
-                    read_tables(self.checkpoints.folder / self.state.best, tables)
+                    read_parameters(self.checkpoints.folder / self.state.best, replica)
                     return

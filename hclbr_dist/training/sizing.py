@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from data_prep.dataset import RELATIONS, Dataset
+from data_prep.dataset import RELATIONS, Dataset, undirected
 from hclbr_common.errors import InputError
 from hclbr_dist.config import Config
+from hclbr_dist.models.base import build_model
 
 # Python, torch, DGL and the buffers of a step, slabs and the reranker's examples.
 FIXED_BYTES = 1_100_000_000
@@ -20,23 +21,29 @@ def edge_counts(dataset: Dataset) -> dict[str, int]:
 
 def worker_bytes(counts: Mapping[str, int], edges: Mapping[str, int], config: Config, workers: int) -> dict[str, float]:
     """A worker's peak, by part. `tables`, `vectors` and `device` are on its device, and the rest on its host."""
+    model = build_model(config) if config.has_embeddings else None
+    hops = [hop for view in (model.views.values() if model else ()) for hop in view]
+    relations = {"user_bundle"} | (model.relations if model else set())
     nodes, row = sum(counts.values()), 4 * config.embedding_size * config.has_embeddings
-    graph_shares = 1 if config.plan == "full" else workers
-    listed = 2 * edges["user_bundle"] + 2 * edges["user_item"] + edges["bundle_item"]
-    # The full plan also keeps the graphs as thinned by dropout; replicated tables, a gradient and two moments.
-    graphs = (4 * listed + 12 * nodes) * (2 if config.plan == "full" else 1 / workers) + 12 * nodes
+    shares, graph_count = 1 if config.plan == "full" else workers, len(set(map(undirected, relations)))
+    listed = sum(edges[undirected(relation)] for relation in relations)
+    # The full plan also keeps the graphs less their dropped edges; replicated tables, a gradient and two moments.
+    graphs = 4 * (listed + graph_count * nodes) * (2 if config.plan == "full" else 1 / shares) + 4 * graph_count * nodes
     tables = nodes * (row + 8) / workers if config.tables == "sharded" else nodes * row * (4 + (workers > 1))
-    passing = max(counts["item"] + counts["bundle"], nodes * (config.layers - 1) * 2) * row / graph_shares
-    # On a GPU, the full plan keeps its edges with their weights and keys, and a step passes over whole tables.
-    resident = (
-        21 * (listed + edges["bundle_item"]) + 24 * edges["user_bundle"] + 12 * nodes * row * max(config.layers, 1)
+    # Inference holds the bundles in each view beside the items' rows, and with more layers, two layers of all nodes.
+    deepest = max((len(hop.weights) for hop in hops), default=0)
+    in_views = counts["item"] + counts["bundle"] * (len(model.views) if model else 0)
+    passing = max(in_views, nodes * (deepest - 1) * 2) * row / shares
+    # On a GPU, the full plan keeps each layer's edges both ways with their weights, and passes over whole tables.
+    resident = sum(
+        len(hop.weights) * (24 * sum(edges[undirected(r)] for r in hop.relations) + 4 * nodes * row) for hop in hops
     )
     return {
         "device": DEVICE_BYTES + resident * (config.plan == "full") if config.device == "cuda" else 0,
         "fixed": FIXED_BYTES,
         "graphs": graphs,
         "tables": tables,
-        "vectors": 2 * row * counts["bundle"] + passing,
+        "vectors": (len(model.embedding_names()) if model else 0) * row * counts["bundle"] + passing,
     }
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from data_prep.dataset import DISLIKES, Dataset, Split, ends, share
 from hclbr_common.storage import Location
 from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.graph.fold_in import stored_inputs
 from hclbr_dist.graph.inference import Inference
 from hclbr_dist.graph.shards import read_lists
 from hclbr_dist.store.arrays import ArrayWriter
@@ -49,10 +50,10 @@ def _recent_popularity(dataset: Dataset, splits: Sequence[Split], group: Process
 
 def write_vectors(writer: ArrayWriter, inference: Inference, group: ProcessGroup, users: np.ndarray) -> None:
     """`users` are this worker's, in order. Every worker makes the same number of passes."""
-    writer.add_once("bundle_vectors", inference.bundles().cpu().numpy())
+    writer.add_once("bundle_vectors", inference.all_bundles().cpu().numpy())
     most = max(group.all_gather(len(users)))
     for first in range(0, max(most, 1), USERS_AT_ONCE):
-        writer.add("user_vectors", inference.users(users[first : first + USERS_AT_ONCE]).cpu().numpy())
+        writer.add("user_vectors", inference.vectors("user", users[first : first + USERS_AT_ONCE]).cpu().numpy())
 
 
 def write_snapshot(
@@ -70,6 +71,8 @@ def write_snapshot(
         write_vectors(writer, inference, group, np.arange(own.start, own.stop) if only_users is None else only_users)
         if only_users is not None:
             writer.add("users_with_vectors", only_users)
-        elif inference.has_items:
-            writer.add("item_vectors", inference.items().cpu().numpy())
+        for name, hops, kind in stored_inputs(inference.model) if only_users is None else ():
+            rows = inference.rows(hops, kind)
+            # In the full plan, every worker has them all.
+            (writer.add if inference.model.config.plan == "sampled" else writer.add_once)(name, rows.cpu().numpy())
     writer.finish()

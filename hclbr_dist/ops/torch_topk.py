@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hclbr_dist.ops.csr import CSR, offsets_of
-from hclbr_dist.ops.rows import upload
+from hclbr_dist.ops.memory import upload
 
 SCORES_AT_ONCE, GROUP = 1 << 28, 128
 

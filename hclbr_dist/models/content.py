@@ -1,0 +1,82 @@
+"""The content encoder: one dense layer over a node's attributes, whose output is added to the node's row."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+
+from hclbr_common.sets import among
+from hclbr_dist.models.vocabulary import Vocabulary
+from hclbr_dist.ops.aggregate import AnyBlock, aggregate, placed
+from hclbr_dist.ops.blocks import Block
+from hclbr_dist.ops.csr import CSR
+from hclbr_dist.ops.memory import upload
+
+# Many nodes share the layer, so at full scale it would learn faster than their own rows, and crowd them out.
+INPUT_SCALE = float(__import__("os").environ.get("SCALE", 0.5))
+
+
+class Content(NamedTuple):
+    """The encoder's input for some nodes, on its device."""
+
+    tokens: AnyBlock
+    # By kind, which of the nodes have a vector, and those vectors.
+    vectors: dict[str, tuple[Tensor, Tensor]]
+
+
+class Attributes:
+    """The encoder's input for some rows, on the host."""
+
+    def __init__(self, vocabulary: Vocabulary, count: int, parts: Iterable[tuple[str, np.ndarray, pa.RecordBatch]]):
+        """A part is a kind, some rows, and their attributes. Rows rise from part to part."""
+        lengths, tokens = np.zeros(count, np.int32), [np.empty(0, np.int32)]
+        vectors: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+        for kind, rows, attributes in parts:
+            own = vocabulary.tokens_of(kind, attributes)
+            lengths[rows] = own.lengths
+            tokens.append(own.values)
+            if kind in vocabulary.vectors:
+                present, matrix = vocabulary.vectors_of(kind, attributes)
+                vectors.setdefault(kind, []).append((rows[present], matrix))
+        self._tokens = CSR.from_lengths(lengths, np.concatenate(tokens))
+        self._vectors = {kind: tuple(map(np.concatenate, zip(*own, strict=True))) for kind, own in vectors.items()}
+
+    def take(self, rows: np.ndarray, device: torch.device) -> Content:
+        tokens, vectors = self._tokens.take(rows).packed(), {}
+        for kind, (holders, matrix) in self._vectors.items():
+            at = np.flatnonzero(among(rows, holders))
+            vectors[kind] = upload(at, device), upload(matrix[np.searchsorted(holders, rows[at])], device).float()
+        scale = INPUT_SCALE / np.sqrt(np.maximum(tokens.lengths, 1), dtype=np.float32)
+        return Content(placed(Block(tokens, scale), device), vectors)
+
+
+class ContentEncoder(nn.Module):
+    """It starts at zero, so it holds only what training has found in the attributes."""
+
+    def __init__(self, vocabulary: Vocabulary, width: int) -> None:
+        super().__init__()
+        self.vocabulary = vocabulary
+        self.tokens = nn.Parameter(torch.zeros(max(len(vocabulary.tokens), 1), width))
+        shapes = {kind: (len(fitted["mean"]), width) for kind, fitted in vocabulary.vectors.items()}
+        self.vectors = nn.ParameterDict({kind: torch.zeros(shape) for kind, shape in shapes.items()})
+
+    def forward(self, content: Content) -> Tensor:
+        encoded = aggregate(content.tokens, self.tokens)
+        for kind, (rows, vectors) in content.vectors.items():
+            encoded = encoded.index_add(0, rows, vectors @ self.vectors[kind], alpha=INPUT_SCALE)
+        return encoded
+
+    @torch.no_grad()
+    def of_rows(self, kind: str, attributes: pa.RecordBatch) -> Tensor:
+        rows = np.arange(len(attributes))
+        return self(Attributes(self.vocabulary, len(rows), [(kind, rows, attributes)]).take(rows, self.tokens.device))
+
+    @torch.no_grad()
+    def inherit(self, earlier: "ContentEncoder") -> None:
+        """Take over the weights of the tokens that both know."""
+        theirs = {token: row for row, token in enumerate(earlier.vocabulary.tokens)}
+        ours = {row: theirs[token] for row, token in enumerate(self.vocabulary.tokens) if token in theirs}
+        self.tokens[list(ours)] = earlier.tokens[list(ours.values())].to(self.tokens.device)

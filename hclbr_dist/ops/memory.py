@@ -1,0 +1,65 @@
+"""Where matrices live, and which form of an operation runs there."""
+
+import math
+import weakref
+from collections import defaultdict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+CACHE_LINE = 64
+KERNEL_DEVICES: tuple[str, ...] = ("cpu",)
+# Buffers come in sizes that grow by this factor, so that a step's fit those that the last one has freed.
+GROWTH = 1.2
+_idle_buffers: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+
+
+def has_kernels(device: torch.device) -> bool:
+    """Whether operations on this device run as Numba kernels, rather than as plain torch."""
+    return device.type in KERNEL_DEVICES
+
+
+def _aligned(raw: np.ndarray) -> np.ndarray:
+    return raw[-raw.ctypes.data % CACHE_LINE :][: len(raw) // CACHE_LINE * CACHE_LINE - CACHE_LINE]
+
+
+def zeros(rows: int, width: int, device: torch.device) -> Tensor:
+    """On a CPU, NumPy asks for huge pages, which halve the cost of reading rows at random."""
+    if not has_kernels(device):
+        return torch.zeros(rows, width, device=device)
+    raw = _aligned(np.zeros(4 * rows * width + 3 * CACHE_LINE, np.uint8))
+    return torch.from_numpy(raw).view(torch.float32)[: rows * width].view(rows, width).detach()
+
+
+def scratch(rows: int, width: int, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An unfilled matrix for one training step. On a CPU its memory is reused, so no page is faulted in twice."""
+    if not has_kernels(device):
+        return torch.empty(rows, width, dtype=dtype, device=device)
+    size = math.ceil(GROWTH ** math.ceil(math.log(rows * width * dtype.itemsize + 1, GROWTH))) + 3 * CACHE_LINE
+    idle = _idle_buffers[size]
+    try:
+        raw = idle.pop()
+    except IndexError:
+        raw = np.empty(size, np.uint8)
+    # The view lives exactly as long as some tensor uses its memory.
+    weakref.finalize(view := _aligned(raw), idle.append, raw).atexit = False
+    return torch.from_numpy(view).view(dtype)[: rows * width].view(rows, width).detach()
+
+
+def release_scratch() -> None:
+    _idle_buffers.clear()
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Start a copy to the device. From pinned memory, it does not wait for the work that is queued there."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    if device.type != "cuda":
+        return tensor.to(device)
+    # A new thread's current device is the first, which may be another worker's.
+    with torch.cuda.device(device):
+        return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def take(matrix: Tensor, rows: Tensor | None) -> Tensor:
+    return matrix if rows is None else matrix.index_select(0, rows)
