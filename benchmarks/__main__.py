@@ -2,12 +2,38 @@
 
 import os
 
-from benchmarks import accuracy, budget, commands, drills, echo, epochs, preparing, retraining, safety, scale, studies
+from benchmarks import (
+    accuracy,
+    budget,
+    commands,
+    drills,
+    echo,
+    epochs,
+    models,
+    preparing,
+    retraining,
+    safety,
+    scale,
+    studies,
+)
 from benchmarks.bench import Bench, command_line
 
 BENCHMARKS = {
     function.__name__: function
-    for module in (epochs, commands, preparing, scale, accuracy, echo, budget, retraining, studies, drills, safety)
+    for module in (
+        epochs,
+        commands,
+        preparing,
+        scale,
+        accuracy,
+        models,
+        echo,
+        budget,
+        retraining,
+        studies,
+        drills,
+        safety,
+    )
     for function in module.BENCHMARKS
 }
 

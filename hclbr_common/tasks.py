@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -32,15 +33,28 @@ os.register_at_fork(after_in_child=_free_locks)
 
 
 @contextmanager
-def environment_defaults(defaults: dict[str, str]) -> Iterator[None]:
-    """Set those variables that are unset, and leave the caller's environment as it was."""
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(added)
+def environment(values: dict[str, str], overriding: bool = False) -> Iterator[None]:
+    """Set those variables that are unset, or all of them, and then leave the caller's environment as it was."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values if overriding else values | before)
     try:
         yield
     finally:
-        for name in added:
+        for name in values.keys() - before.keys():
             os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@dataclass
+class MethodCall:
+    """A task on an object that is slow to set up. A cluster's process keeps its copy from one task to the next."""
+
+    owner: Any
+    method: str
+    arguments: tuple[Any, ...] = ()
+
+    def __call__(self) -> Any:
+        return getattr(self.owner, self.method)(*self.arguments)
 
 
 def core_count() -> int:

@@ -2,10 +2,10 @@
 
 import itertools
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,8 +14,6 @@ from scipy.special import logsumexp
 
 import hclbr_dist as api
 from data_prep.dataset import Split
-from data_prep.parquet import StoredParquet
-from hclbr_common.storage import Location
 from hclbr_dist import Config, Recommender
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.evaluation import metrics
@@ -119,13 +117,12 @@ def test_cecf_top_k_is_that_of_all_its_probabilities(shop_run, kind):
     np.testing.assert_allclose(simple.cecf(CandidatePool(state, kind=kind), audience, 30)[1], -np.sort(-every)[:, :30])
 
 
-def test_groups_come_from_binned_columns_with_few_values(tmp_path):
+def test_groups_come_from_binned_columns_with_few_values():
     ages = [str(20 + number % 40) for number in range(199)] + ["unknown"]
     table = pa.table(
         {"number": range(200), "age": ages, "gender": ["F", "m"] * 100, "email": [f"{n}@x" for n in range(200)]}
     )
-    pq.write_table(table, tmp_path / "users.parquet")
-    grouping = Grouping.fit(StoredParquet(Location.of(tmp_path / "users.parquet")), None)
+    grouping = Grouping.fit(SimpleNamespace(attribute_batches=lambda _: iter(table.to_batches())), "user", None)
     assert sorted(bins.column for bins in grouping.bins) == ["age", "gender"]
     groups = grouping.assign(pa.record_batch({"age": [21, 22, 59, None, None], "gender": ["f", "F", "f", "f", "x"]}))
     assert groups[0] == groups[1] != groups[2] and groups[3] < len(grouping) - 1 == groups[4]

@@ -55,7 +55,10 @@ def test_a_finished_run_is_continued(stored, answers):
 
 
 def test_a_warm_start_from_it_is_the_one_that_the_release_made(stored, answers):
-    again = api.train(stored / "later", stored / "again", **answers["settings"], init_from=stored / "finished")
+    settings = answers["settings"] | {"init_from": stored / "finished"}
+    again = api.train(stored / "later", stored / "again", **settings, features="off")
+    encoded = api.train(stored / "later", stored / "encoded", **settings)
+    assert encoded["test"]["ndcg@20"] == pytest.approx(again["test"]["ndcg@20"], abs=0.02)
     before = api.evaluate(stored / "warm")
     assert again["test_set"] == before["test_set"] and again["test"] == pytest.approx(before["test"], abs=0.02)
     old, new = (Recommender.load(stored / name).scorer for name in ("warm", "again"))

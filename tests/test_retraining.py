@@ -12,7 +12,7 @@ from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.store.run import SCORER, Run
 from hclbr_dist.training.warm_start import start_from
 from tests.helpers import QUICK, edges, given_split, grid_shop, ids, prepared, served_tables, without_ids
-from tests.steps import parts_for
+from tests.steps import stepper_for
 
 BRIEF = QUICK | {"max_steps": 1}
 
@@ -86,13 +86,15 @@ def test_a_gate_says_when_the_live_model_has_had_more_data(shop, tmp_path):
     assert "live has trained on 100% of the pairs" in warning
 
 
-def test_known_ids_keep_their_rows_and_new_ones_start_near_their_trained_ones(shop, shop_run, tmp_path):
+@pytest.mark.parametrize("features", ["auto", "off"])
+def test_known_ids_keep_their_rows_and_new_ones_start_near_their_trained_ones(shop, shop_run, tmp_path, features):
     fewer = without_ids(shop_run, tmp_path / "fewer", every=10)
-    config, shard, tables, _ = parts_for(shop, ProcessGroup())
-    start_from(fewer, shop, shard, tables, config)
-    started, trained = tables.values.numpy(), served_tables(shop_run)
+    stepper = stepper_for(shop, ProcessGroup(), features=features)
+    start_from(fewer, shop, stepper.shard, stepper.replica)
+    started = np.concatenate([stepper.replica.inputs(kind, range(shop.counts[kind])) for kind in KINDS])
+    trained = served_tables(shop_run)
     is_new = np.concatenate([np.arange(len(ids(shop, kind))) % 10 == 0 for kind in KINDS])
-    np.testing.assert_array_equal(started[~is_new], trained[~is_new])
+    np.testing.assert_allclose(started[~is_new], trained[~is_new], atol=1e-6)
     cosines = (started * trained).sum(1) / np.linalg.norm(started, axis=1) / np.linalg.norm(trained, axis=1)
     assert 0.3 < cosines[is_new].mean() < 0.99
 

@@ -7,7 +7,6 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import hclbr_dist as api
@@ -36,7 +35,7 @@ def _tasks(arguments: Namespace, source: str, target: str, name: str, gpus: int 
     from hclbr_dist.cluster.tasks import marked, on_ray
 
     with connected(), marked(lasting(target, name)) as marker:
-        yield {"run_tasks": partial(on_ray, [Location.of(source), marker], gpus=gpus)}
+        yield {"run_tasks": on_ray([Location.of(source), marker], gpus)}
 
 
 def synth(arguments: Namespace) -> None:

@@ -9,11 +9,10 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from unittest import mock
 
 from hclbr_common.errors import InputError
 from hclbr_common.storage import Location, PathLike
-from hclbr_common.tasks import core_count, environment_defaults
+from hclbr_common.tasks import core_count, environment
 
 RAY_SETTINGS = {
     # Ray Train would wait ten minutes for a frozen worker, and two seconds between looks at finished ones.
@@ -64,7 +63,7 @@ _TOKEN = secrets.token_hex(32)
 def connected(cpus: int = 1) -> Iterator[None]:
     """A private Ray is told that it has at least `cpus`, so that it runs more workers than there are cores."""
     with ExitStack() as stack:
-        stack.enter_context(environment_defaults(RAY_SETTINGS))
+        stack.enter_context(environment(RAY_SETTINGS))
         if on_a_cluster():
             import ray
 
@@ -75,7 +74,7 @@ def connected(cpus: int = 1) -> Iterator[None]:
             return
         home, scratch = str(Path.home()), Path(tempfile.mkdtemp(prefix="hclbr-", dir="/tmp"))
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        stack.enter_context(mock.patch.dict(os.environ, private_environment(scratch)))
+        stack.enter_context(environment(private_environment(scratch), overriding=True))
         import ray
 
         ray.init(

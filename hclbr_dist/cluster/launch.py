@@ -31,6 +31,7 @@ def require_shared(files: list[Location], group: Any) -> None:
 def _train(dataset: Dataset, run: Run, group: Any) -> dict[str, Any]:
     import torch
 
+    from hclbr_dist.cluster.ray_train import Reporter
     from hclbr_dist.training.pipeline import run_worker
 
     require_shared([dataset.location / MANIFEST, run.location / RECORD], group)
@@ -38,7 +39,9 @@ def _train(dataset: Dataset, run: Run, group: Any) -> dict[str, Any]:
         # Ray does not say how large a GPU is, so this is the first chance to know.
         smallest = min(group.all_gather(torch.cuda.get_device_properties(group.device).total_memory))
         check_fits(dataset.counts, edge_counts(dataset), run.config, group.size, math.inf, smallest)
-    return run_worker(dataset, run, group)
+    metrics = run_worker(dataset, run, group, reporter := Reporter(group))
+    reporter.finish(metrics)
+    return metrics
 
 
 class RayLauncher(ExitStack):

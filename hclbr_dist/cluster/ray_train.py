@@ -20,6 +20,7 @@ from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import COLLECTIVE_SECONDS, ProcessGroup
 
 T = TypeVar("T")
+SECONDS_BETWEEN_REPORTS = 5
 
 
 class _WorkersJoinThemselves(Backend):
@@ -60,6 +61,23 @@ class _Mistakes:
                 return True
             time.sleep(0.1)
         return False
+
+
+class Reporter:
+    """Passes progress to `ray.train.report`, on every worker. That waits for Ray's controller, so it is kept rare."""
+
+    def __init__(self, group: ProcessGroup) -> None:
+        self._group, self._latest, self._due = group, dict[str, float](), 0.0
+
+    def __call__(self, row: dict[str, float]) -> None:
+        self._latest |= row
+        if self._group.broadcast_object(time.monotonic() >= self._due):
+            ray.train.report(dict(self._latest))
+            self._due = time.monotonic() + SECONDS_BETWEEN_REPORTS
+
+    def finish(self, metrics: dict[str, Any]) -> None:
+        final = {f"{split}/{name}": value for split in ("validation", "test") for name, value in metrics[split].items()}
+        ray.train.report(self._latest | final)
 
 
 def run_on_workers(work: Callable[[ProcessGroup], T], config: Config, private: bool) -> T:

@@ -8,6 +8,7 @@ from typing import Any
 
 from hclbr_common.errors import InputError
 from hclbr_common.storage import Location
+from hclbr_common.tasks import Map, MethodCall
 from hclbr_dist.cluster.capacity import node_types
 
 # Cores for a task that can use many.
@@ -28,27 +29,34 @@ def marked(target: Location) -> Iterator[Location]:
             marker.remove()
 
 
-def _call(task: Callable[[], Any], shared: Sequence[Location]) -> Any:
-    try:
-        for place in shared:
-            if place.is_local and not place.exists():
-                raise InputError(f"Not every node can see {place.parent}. Put it on shared storage, or on S3.")
-        return task()
-    except InputError as error:
-        return error
-
-
-def on_ray(
-    shared: Sequence[Location], tasks: Sequence[Callable[[], Any]], at_once: int, gpus: int = 0
-) -> Iterator[Any]:
-    """A `Map`, once given the places that every node must see."""
+def on_ray(shared: Sequence[Location], gpus: int = 0) -> Map:
+    """Runs tasks on nodes that must all see the `shared` places."""
     import ray
 
     if not (nodes := [node.resources for node in node_types() if node.resources.get("GPU", 0) >= gpus]):
         raise InputError("--device is cuda, but the cluster has no GPU. Leave it out.")
     cores = max(1, min(MOST_THREADS, max(int(node.get("CPU", 0) / (node["GPU"] if gpus else 1)) for node in nodes)))
-    # Ray would end a process after each GPU task, and with it the loaded model.
-    remote = ray.remote(num_cpus=cores if at_once == 1 else 1, num_gpus=gpus, max_calls=0)(_call)
+    owners: dict[int, Any] = {}
+
+    # Ray unpickles this function, and `owners` with it, once in a process. It would end one after each GPU task.
+    @ray.remote(num_gpus=gpus, max_calls=0)
+    def call(task: Callable[[], Any], owner_id: int) -> Any:
+        try:
+            for place in shared:
+                if place.is_local and not place.exists():
+                    raise InputError(f"Not every node can see {place.parent}. Put it on shared storage, or on S3.")
+            if isinstance(task, MethodCall):
+                task.owner = owners.setdefault(owner_id, task.owner)
+            return task()
+        except InputError as error:
+            return error
+
+    return lambda tasks, at_once: _in_order(call.options(num_cpus=cores if at_once == 1 else 1), tasks)
+
+
+def _in_order(remote: Any, tasks: Sequence[Callable[[], Any]]) -> Iterator[Any]:
+    import ray
+
     pending = deque[Any]()
 
     def finished() -> Any:
@@ -59,7 +67,7 @@ def on_ray(
 
     try:
         for task in tasks:
-            pending.append(remote.remote(task, shared))
+            pending.append(remote.remote(task, id(getattr(task, "owner", None))))
             if len(pending) >= TASKS_AHEAD:
                 yield finished()
         while pending:

@@ -1,12 +1,10 @@
 """The workers of a job, and what they can do together. A group of one needs no torch.distributed."""
 
 import faulthandler
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,16 +15,6 @@ from torch import Tensor
 T = TypeVar("T")
 # Long enough for the slowest worker's share of loading or saving. Ray notices a frozen one much sooner.
 COLLECTIVE_SECONDS = 7200
-GLOO_NICENESS = 15
-
-
-def _calm_gloo_threads() -> None:
-    """Gloo's I/O thread spins on a lock that a sender holds. On a shared core it must not preempt that sender."""
-    for name in Path("/proc/self/task").glob("*/comm"):
-        with suppress(OSError):
-            if name.read_text().startswith("gloo_tcp_loop"):
-                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
-                os.setpriority(os.PRIO_PROCESS, int(name.parent.name), os.nice(0) + GLOO_NICENESS)
 
 
 @dataclass(frozen=True)
@@ -45,8 +33,6 @@ class ProcessGroup:
     def with_own_group(self) -> "ProcessGroup":
         """The same workers, for a thread whose host exchanges must not interleave with this one's."""
         group = dist.new_group(backend="gloo", timeout=timedelta(seconds=COLLECTIVE_SECONDS)) if self.size > 1 else None
-        if group:
-            _calm_gloo_threads()
         return ProcessGroup(self.rank, self.size, self.device, group)
 
     @property

@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from hclbr_common.tasks import environment_defaults
+from hclbr_common.tasks import environment
 
 
 @cache
@@ -22,7 +22,7 @@ def import_dgl() -> types.ModuleType:
     # does not use it.
     sys.modules.setdefault("dgl.graphbolt", types.ModuleType("dgl.graphbolt"))
     # Without this, DGL writes a settings file to the home folder.
-    with environment_defaults({"DGLBACKEND": "pytorch"}):
+    with environment({"DGLBACKEND": "pytorch"}):
         import dgl
 
     # A seed repeats only on the same random stream, and DGL hands streams to threads in order of first use.

@@ -16,7 +16,7 @@ from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.memory import upload
 
 # Many nodes share the layer, so at full scale it would learn faster than their own rows, and crowd them out.
-INPUT_SCALE = float(__import__("os").environ.get("SCALE", 0.5))
+INPUT_SCALE = 0.5
 
 
 class Content(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 from hclbr_dist.ops import aggregate_kernels as kernels
 from hclbr_dist.ops.blocks import Block, TorchBlock
 from hclbr_dist.ops.gradients import Gradient, accumulating
-from hclbr_dist.ops.lanes import records, thread_count
+from hclbr_dist.ops.lanes import records
 from hclbr_dist.ops.memory import has_kernels, scratch, take, upload, zeros
 
 # The torch form holds several copies of its output.
@@ -85,7 +85,7 @@ def _forward(out: Tensor, block: Block, source: Tensor, finish: Finish, first_co
     inverse_norms = np.empty(len(out) if finish.normalize else 0, np.float32)
     product = *block.csr, block.row_scale, block.column_scale, first_column, records(source), *block.mask
     plus = records(out if finish.plus is None else finish.plus), _plus_rows(finish, len(out))
-    kernels.forward((*product, inverse_norms, np.float32(finish.weight), *plus, records(out)), thread_count())
+    kernels.forward(*product, inverse_norms, np.float32(finish.weight), *plus, records(out))
     return inverse_norms
 
 
@@ -102,9 +102,9 @@ class _Aggregate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, from_autograd: Tensor | None) -> tuple[None, ...]:
         (source, plus, out), (block, inverse_norms, weight, plus_rows) = ctx.saved_tensors, ctx.kept
-        gradient, threads = records(ctx.gradient.finish(from_autograd)), thread_count()
+        gradient = records(ctx.gradient.finish(from_autograd))
         added = (out, out) if plus is None else (plus, Gradient.of(plus).buffer())
         finishing = inverse_norms, weight, records(out), plus_rows, *map(records, added)
-        kernels.through_rows((gradient, block.row_scale, *block.mask, *finishing), threads)
-        kernels.scatter((*block.csr, block.column_scale, gradient, records(Gradient.of(source).buffer())), threads)
+        kernels.through_rows(gradient, block.row_scale, *block.mask, *finishing)
+        kernels.scatter(*block.csr, block.column_scale, gradient, records(Gradient.of(source).buffer()))
         return (None,) * 4

@@ -1,9 +1,8 @@
 """Aggregation, dropout, normalisation and sum in one pass over the rows, forward and backward."""
 
 import numpy as np
-from numba import prange
 
-from hclbr_dist.ops.compiling import kernel
+from hclbr_dist.ops.compiling import threaded
 from hclbr_dist.ops.lanes import load, masked, prefetch, store, total, zeros
 
 # Threads take turns at runs of rows, which evens out their degrees.
@@ -14,8 +13,8 @@ SMALLEST_NORM = 1e-12
 Array = np.ndarray
 
 
-@kernel
-def _forward(
+@threaded
+def forward(
     starts: Array,
     ends: Array,
     columns: Array,
@@ -55,18 +54,8 @@ def _forward(
             store(out, row, value)
 
 
-@kernel(parallel=True)
-def forward(arguments: tuple, threads: int) -> None:
-    if threads == 1:
-        # Without OpenMP, so that a forked process can serve.
-        _forward(*arguments, np.int64(0), threads)
-        return
-    for thread in prange(threads):
-        _forward(*arguments, np.int64(thread), threads)
-
-
-@kernel
-def _through_rows(
+@threaded
+def through_rows(
     gradient: Array,
     row_scale: Array,
     mask_keys: Array,
@@ -96,8 +85,8 @@ def _through_rows(
         store(gradient, row, value * (weight * row_scale[row] if len(row_scale) else weight))
 
 
-@kernel
-def _scatter(
+@threaded
+def scatter(
     starts: Array,
     ends: Array,
     columns: Array,
@@ -127,16 +116,3 @@ def _scatter(
             column = np.uint64(queued_columns[at])
             value = load(gradient, queued_rows[at]) * (column_scale[column] if len(column_scale) else np.float32(1))
             store(source_gradient, column, load(source_gradient, column) + value)
-
-
-# Two kernels, because Numba would fuse two loops of one, and the scatter needs every row to be done.
-@kernel(parallel=True)
-def through_rows(arguments: tuple, threads: int) -> None:
-    for thread in prange(threads):
-        _through_rows(*arguments, np.int64(thread), threads)
-
-
-@kernel(parallel=True)
-def scatter(arguments: tuple, threads: int) -> None:
-    for thread in prange(threads):
-        _scatter(*arguments, np.int64(thread), threads)

@@ -5,12 +5,10 @@ so that its width is part of its type, and arithmetic on rows becomes LLVM vecto
 """
 
 import operator
-import os
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from llvmlite import ir
@@ -18,25 +16,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-# torch's own OpenMP threads then run the kernels, and do not spin beside a second pool.
-numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
-# OpenMP's threads do not survive a fork, and a child would wait for them for ever. With one thread it needs none.
-os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
-
 _FLOAT, _INT16, _INT32 = ir.FloatType(), ir.IntType(16), ir.IntType(32)
 # No reordering of sums: it may differ between two compilations, and a resumed run must repeat exactly.
 _FAST = ("contract", "nsz")
-
-
-def thread_count() -> int:
-    """Make Numba use as many threads as torch does, and return that number."""
-    wanted = torch.get_num_threads()
-    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
-    numba.set_num_threads(threads)
-    if torch.get_num_threads() != wanted:
-        # Numba's start-up resets the OpenMP thread count that the two share.
-        torch.set_num_threads(wanted)
-    return threads
 
 
 @cache

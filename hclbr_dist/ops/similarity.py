@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
-from hclbr_dist.ops.compiling import kernel
+from hclbr_dist.ops.compiling import kernel, thread_count, threaded
 from hclbr_dist.ops.gradients import Gradient, accumulating
-from hclbr_dist.ops.lanes import load, power_of_two, records, store, thread_count, total, zeros
+from hclbr_dist.ops.lanes import load, power_of_two, records, store, total, zeros
 from hclbr_dist.ops.memory import has_kernels, scratch, take
 
 # Products are padded to a multiple of this: oneDNN compiles a kernel for every new shape.
@@ -86,7 +85,7 @@ class _ExpSums(torch.autograd.Function):
         np.multiply(excluded is None or ~excluded.numpy(), np.uint16(0x3F80), out=counted[:, : len(rows[1])])
         scale = np.float32(math.log2(math.e) / temperature)
         tiles = records(terms, TILE), records(torch.from_numpy(counted), TILE), scale
-        _exponentiate((*tiles, row_sums.numpy(), records(column_sums, TILE)), threads)
+        _exponentiate(*tiles, row_sums.numpy(), records(column_sums, TILE))
         ctx.kept = (Gradient.of(left), Gradient.of(right)), rows, operands, terms, temperature
         return row_sums, column_sums.sum(0)[: len(rows[1])]
 
@@ -95,7 +94,7 @@ class _ExpSums(torch.autograd.Function):
         (gradients, rows, operands, terms, temperature), ctx.kept = ctx.kept, None
         padded = torch.zeros(terms.shape[1])
         padded[: len(column_gradient)] = column_gradient
-        _weigh((records(terms, TILE), row_gradient.contiguous().numpy(), records(padded, TILE)), thread_count())
+        _weigh(records(terms, TILE), row_gradient.contiguous().numpy(), records(padded, TILE))
         for gradient, own, added in zip(gradients, rows, (terms @ operands[1], terms.T @ operands[0]), strict=True):
             weights = np.full(len(own), 1 / temperature, np.float32)
             _add_rows(records(added), np.arange(len(own), dtype=np.int32), weights, records(gradient.buffer()), own)
@@ -122,8 +121,8 @@ def _pad(source: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
         store(out, at, load(source, rows[at]) if at < len(rows) else zeros(out))
 
 
-@kernel
-def _exponentiate_rows(
+@threaded
+def _exponentiate(
     terms: np.ndarray,
     counted: np.ndarray,
     scale: np.float32,
@@ -144,24 +143,10 @@ def _exponentiate_rows(
         row_sums[row] = total(running)
 
 
-@kernel(parallel=True)
-def _exponentiate(arguments: tuple, threads: int) -> None:
-    for thread in prange(threads):
-        _exponentiate_rows(*arguments, np.int64(thread), threads)
-
-
-@kernel
-def _weigh_rows(
-    terms: np.ndarray, row_gradient: np.ndarray, column_gradient: np.ndarray, thread: int, threads: int
-) -> None:
+@threaded
+def _weigh(terms: np.ndarray, row_gradient: np.ndarray, column_gradient: np.ndarray, thread: int, threads: int) -> None:
     tiles = len(column_gradient)
     for row in range(len(row_gradient) * thread // threads, len(row_gradient) * (thread + 1) // threads):
         for tile in range(tiles):
             at = row * tiles + tile
             store(terms, at, load(terms, at) * (load(column_gradient, tile) + row_gradient[row]))
-
-
-@kernel(parallel=True)
-def _weigh(arguments: tuple, threads: int) -> None:
-    for thread in prange(threads):
-        _weigh_rows(*arguments, np.int64(thread), threads)

@@ -2,13 +2,12 @@
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from hclbr_common.sets import among
-from hclbr_dist.ops.compiling import kernel
+from hclbr_dist.ops.compiling import kernel, threaded
 from hclbr_dist.ops.csr import CSR, contains
-from hclbr_dist.ops.lanes import largest, load, records, thread_count
+from hclbr_dist.ops.lanes import largest, load, records
 from hclbr_dist.ops.memory import has_kernels
 from hclbr_dist.ops.torch_topk import top_rows
 
@@ -56,7 +55,7 @@ def top_k(users: Tensor, bundles: Tensor, k: int, known: CSR, allowed: np.ndarra
             part = bundles.index_select(0, torch.from_numpy(own)) if gathers else bundles[start : start + width]
             torch.mm(users[some], part.T, out=buffer[: count * len(part)].view(count, len(part)))
             arguments = (buffer.numpy(), records(buffer, LANES), own, *known.take(some))
-            _merge((*arguments, best[some], scores[some]), min(thread_count(), count))
+            _merge(*arguments, best[some], scores[some], most_threads=count)
     return best, scores
 
 
@@ -86,8 +85,8 @@ def offer(best: np.ndarray, scores: np.ndarray, number: int, score: np.float32) 
         best[place], scores[place] = number, score
 
 
-@kernel
-def _merge_rows(
+@threaded
+def _merge(
     tile: np.ndarray,
     tile_lanes: np.ndarray,
     numbers: np.ndarray,
@@ -109,16 +108,6 @@ def _merge_rows(
                         number = numbers[at - first]
                         if number != NOTHING and not contains(known, known_starts[user], known_ends[user], number):
                             offer(own_best, own_scores, number, tile[at])
-
-
-@kernel(parallel=True)
-def _merge(arguments: tuple, threads: int) -> None:
-    if threads == 1:
-        # Without OpenMP, so that a forked process can serve.
-        _merge_rows(*arguments, np.int64(0), threads)
-        return
-    for thread in prange(threads):
-        _merge_rows(*arguments, np.int64(thread), threads)
 
 
 @kernel

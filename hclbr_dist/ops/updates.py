@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 from torch.optim.adam import adam as torch_adam
 
 from hclbr_dist.ops.blocks import Bags
-from hclbr_dist.ops.compiling import kernel
+from hclbr_dist.ops.compiling import threaded
 from hclbr_dist.ops.csr import CSR
-from hclbr_dist.ops.lanes import load, prefetch, records, root, store, thread_count, total, zeros
+from hclbr_dist.ops.lanes import load, prefetch, records, root, store, total, zeros
 from hclbr_dist.ops.memory import has_kernels, take, upload
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
@@ -32,7 +31,7 @@ def adam(values: Tensor, gradient: Tensor, moments: list[Tensor], step: int, rat
     if has_kernels(values.device) and values.numel() % LANES == 0:
         correction = math.sqrt(1 - BETA2**step)
         size, floor = rate * correction / (1 - BETA1**step), EPSILON * correction
-        _adam((*(records(tensor, LANES) for tensor in tensors), size, floor, decay), thread_count())
+        _adam(*(records(tensor, LANES) for tensor in tensors), size, floor, decay)
         return
     lists: Any = *([tensor] for tensor in tensors), [], [values.new_full((), step - 1)]
     settings: Any = {"beta1": BETA1, "beta2": BETA2, "lr": rate, "weight_decay": decay, "eps": EPSILON}
@@ -48,7 +47,7 @@ def row_update(table: Tensor, state: Tensor, rows: np.ndarray, entries: CSR) -> 
 
     def with_kernel(gradients: Tensor, rate: float, decay: float, share: float) -> None:
         arguments = records(table), records(state), state.numpy(), rows, *entries, records(gradients)
-        _update_rows((*arguments, *map(np.float32, (rate, decay, share))), thread_count())
+        _update_rows(*arguments, *map(np.float32, (rate, decay, share)))
 
     if has_kernels(device := table.device):
         return with_kernel
@@ -67,8 +66,8 @@ def row_update(table: Tensor, state: Tensor, rows: np.ndarray, entries: CSR) -> 
     return with_torch
 
 
-@kernel
-def _adam_rows(
+@threaded
+def _adam(
     table: np.ndarray,
     gradient: np.ndarray,
     first: np.ndarray,
@@ -89,14 +88,8 @@ def _adam_rows(
         store(second, row, square)
 
 
-@kernel(parallel=True)
-def _adam(arguments: tuple, threads: int) -> None:
-    for thread in prange(threads):
-        _adam_rows(*arguments, np.int64(thread), threads)
-
-
-@kernel
-def _update_some_rows(
+@threaded
+def _update_rows(
     table: np.ndarray,
     state_rows: np.ndarray,
     state: np.ndarray,
@@ -125,9 +118,3 @@ def _update_some_rows(
         weight = keep * state[row, 1] + (np.float32(1) - keep)
         state[row, 0], state[row, 1] = square, weight
         store(table, row, values - summed * (rate / (np.sqrt(square / weight) + np.float32(EPSILON))))
-
-
-@kernel(parallel=True)
-def _update_rows(arguments: tuple, threads: int) -> None:
-    for thread in prange(threads):
-        _update_some_rows(*arguments, np.int64(thread), threads)

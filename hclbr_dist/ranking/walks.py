@@ -1,11 +1,11 @@
 """Signals from short walks around a user. The work for one user is capped, whatever the graphs' size."""
 
-import numpy as np
-from numba import prange
+from typing import Any
 
-from hclbr_dist.ops.compiling import kernel
+import numpy as np
+
+from hclbr_dist.ops.compiling import kernel, threaded
 from hclbr_dist.ops.csr import CSR, contains
-from hclbr_dist.ops.lanes import thread_count
 from hclbr_dist.ops.topk import NOTHING
 from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.store.snapshot import Links
@@ -138,19 +138,11 @@ def _rarity(items: Array, amounts: Array, item_bundles: CSR, bundles: int) -> Ar
     return weights
 
 
-@kernel
-def _walk_users(
-    lists: tuple,
-    numbers: Array,
-    bundle_popularity: Array,
-    item_popularity: Array,
-    allowed: Array,
-    candidates: Array,
-    signals: Array,
-    peaks: Array,
-    thread: int,
-    threads: int,
-) -> None:
+@threaded
+def _walk(*arguments: Any) -> None:
+    # Numba's parallel loops take no nested tuple, so each CSR comes as its three arrays.
+    lists = arguments[:27]
+    numbers, bundle_popularity, item_popularity, allowed, candidates, signals, peaks, thread, threads = arguments[27:]
     own_bundles, own_items, hidden = CSR(*lists[0:3]), CSR(*lists[3:6]), CSR(*lists[6:9])
     user_bundles, bundle_users, user_items = CSR(*lists[9:12]), CSR(*lists[12:15]), CSR(*lists[15:18])
     item_users, bundle_items, item_bundles = CSR(*lists[18:21]), CSR(*lists[21:24]), CSR(*lists[24:27])
@@ -245,16 +237,6 @@ def _add_candidate(
     return filled + 1
 
 
-@kernel(parallel=True)
-def _walk(lists: tuple, arguments: tuple, threads: int) -> None:
-    if threads == 1:
-        # Without OpenMP, so that a forked process can serve.
-        _walk_users(lists, *arguments, np.int64(0), threads)
-        return
-    for thread in prange(threads):
-        _walk_users(lists, *arguments, np.int64(thread), threads)
-
-
 def walk(
     audience: Audience, links: Links, popularity: dict[str, Array], allowed: Array, seeds: Array
 ) -> tuple[Array, Array, Array]:
@@ -264,14 +246,6 @@ def walk(
     signals = np.zeros((*candidates.shape, len(SIGNALS)), np.float32)
     peaks = np.zeros((len(audience), len(SIGNALS)), np.float32)
     lists = tuple(array for lists in (audience.bundles, audience.items, audience.hidden, *links) for array in lists)
-    arguments = (
-        audience.numbers,
-        popularity["bundle"],
-        popularity["item"],
-        allowed,
-        candidates,
-        signals,
-        peaks,
-    )
-    _walk(lists, arguments, min(thread_count(), max(len(audience), 1)))
+    given = *lists, audience.numbers, popularity["bundle"], popularity["item"], allowed
+    _walk(*given, candidates, signals, peaks, most_threads=len(audience))
     return candidates, signals, peaks

@@ -5,9 +5,9 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,9 @@ from hclbr_common.errors import InputError
 from hclbr_common.lock import LOCK, locked
 from hclbr_common.progress import say, tracked
 from hclbr_common.storage import Location, PathLike
-from hclbr_common.tasks import Map, in_threads
+from hclbr_common.tasks import Map, MethodCall, in_threads
 from hclbr_dist.config import RecommendOptions
+from hclbr_dist.ranking.state import CandidatePool
 from hclbr_dist.serving.filters import listed_ids, on_offer
 from hclbr_dist.serving.outputs import OutputFile
 from hclbr_dist.serving.recommender import Recommender
@@ -34,41 +35,35 @@ VECTORS_PER_GROUP = 1 << 16
 PLAN, SUMMARY, SUCCESS = "_plan.json", "_summary.json", "_SUCCESS"
 _OWN_FILES = re.compile(r"part-\d+\.parquet|_plan\.json|_summary\.json|_SUCCESS|\..*\.tmp|\.lock")
 
-# Each process keeps its model, and with it the index, from one part to the next.
-_loaded: dict[str, Recommender] = {}
 
-
-def _recommender(run: Run) -> Recommender:
-    if (recommender := _loaded.get(key := str(run.model_folder))) is None:
-        _loaded.clear()
-        recommender = _loaded[key] = Recommender(run)
-    return recommender
-
-
-@dataclass(frozen=True)
 class _Job:
-    run: Run
-    options: RecommendOptions
-    user_count: int
+    """A pickle holds only what was asked for, so each process loads the model, and builds its index, for itself."""
+
+    def __init__(self, run: Run, options: RecommendOptions, user_count: int) -> None:
+        self.run, self.options, self.user_count = run, options, user_count
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Job, (self.run, self.options, self.user_count)
+
+    @cached_property
+    def recommender(self) -> Recommender:
+        return Recommender(self.run)
+
+    @cached_property
+    def pool(self) -> CandidatePool:
+        return self.recommender.pool(self.options, self.user_count)
 
     def table(self, users: range | pa.Table) -> pa.Table:
-        recommender = _recommender(self.run)
-        pool = recommender.pool(self.options, self.user_count)
-        rank = recommender.for_numbers if isinstance(users, range) else recommender.for_table
-        return rank(users, pool, self.options)
+        rank = self.recommender.for_numbers if isinstance(users, range) else self.recommender.for_table
+        return rank(users, self.pool, self.options)
 
     def write(self, users: range | pa.Table, file: Location) -> None:
         OutputFile(file).write(iter([self.table(users)]))
 
     def facts(self) -> tuple[dict[str, Any], str]:
         """What the summary says of the offer and the search, and a digest of what is on offer."""
-        recommender = _recommender(self.run)
-        pool, offered = recommender.pool(self.options, self.user_count), on_offer(recommender.catalogue, self.options)
-        facts: dict[str, Any] = {
-            "at": self.options.at,
-            "on_offer": len(pool.numbers),
-            "unavailable": offered.unavailable,
-        }
+        pool, unavailable = self.pool, on_offer(self.recommender.catalogue, self.options).unavailable
+        facts: dict[str, Any] = {"at": self.options.at, "on_offer": len(pool.numbers), "unavailable": unavailable}
         facts["search"] = "index" if pool.is_indexed else "exact"
         if pool.is_indexed:
             sample = pool.state.sample_audience(1)
@@ -91,28 +86,26 @@ def recommend(
         file.check_replaceable()
     else:
         _check_folder(target)
-    try:
-        parts = _audience_parts(finished, users, users_file, options)
-        job = _Job(finished, _settled(finished, options), sum(map(len, parts)))
-        facts, offer_digest = next(run_tasks([job.facts], 1))
-        summary = {"users": job.user_count, "k": options.k} | facts
-        if file:
-            tables = run_tasks([partial(job.table, part) for part in parts], 1)
-            summary["rows"] = file.write(tracked(tables, "Recommending", len(parts)))
-        else:
-            with locked(target):
-                _write_parts(target, job, offer_digest, parts, summary, run_tasks)
-    finally:
-        _loaded.clear()
+    job = _Job(finished, options, 0)
+    parts = _audience_parts(job, users, users_file)
+    job.options, job.user_count = _settled(job), sum(map(len, parts))
+    facts, offer_digest = next(run_tasks([MethodCall(job, "facts")], 1))
+    summary = {"users": job.user_count, "k": options.k} | facts
+    if file:
+        tables = run_tasks([MethodCall(job, "table", (part,)) for part in parts], 1)
+        summary["rows"] = file.write(tracked(tables, "Recommending", len(parts)))
+    else:
+        with locked(target):
+            _write_parts(target, job, offer_digest, parts, summary, run_tasks)
     return summary
 
 
-def _settled(run: Run, options: RecommendOptions) -> RecommendOptions:
+def _settled(job: _Job) -> RecommendOptions:
     """The options with their files read and their clock stopped, so that every part has the same offer."""
-    lists = {}
+    options, lists = job.options, {}
     for name in ("allow", "exclude"):
         if (given := getattr(options, name)) is not None:
-            catalogue, kind = _recommender(run).catalogue, options.products
+            catalogue, kind = job.recommender.catalogue, options.products
             ids = lists[name] = listed_ids(given, name, kind, catalogue)
             if unknown := catalogue.look_up(kind, ids)[1]:
                 _say_unknown(unknown, len(ids), kind, f"in --{name} are unknown")
@@ -124,14 +117,14 @@ def _say_unknown(unknown: list[str], count: int, kind: str, consequence: str) ->
     say(f"{len(unknown):,} of the {count:,} {kind} IDs {consequence}, such as {unknown[0]!r}.")
 
 
-def _audience_parts(run: Run, users: Any, files: Any, options: RecommendOptions) -> list[range | pa.Table]:
-    step = max(1, ROWS_PER_PART // options.k)
+def _audience_parts(job: _Job, users: Any, files: Any) -> list[range | pa.Table]:
+    step = max(1, ROWS_PER_PART // job.options.k)
     if users is None and files is None:
-        everyone = range(run.record["dataset"]["counts"]["user"])
+        everyone = range(job.run.record["dataset"]["counts"]["user"])
         return [everyone[first : first + step] for first in everyone[::step]]
     tables = [] if users is None else [as_id_table(users, "user", "users")]
     tables += [read_id_file(file, "user") for file in (files if isinstance(files, list | tuple) else [files]) if file]
-    given = _distinct_users(_recommender(run), tables, options)
+    given = _distinct_users(job.recommender, tables, job.options)
     return [given.take(np.arange(first, min(first + step, len(given)))) for first in range(0, len(given), step)]
 
 
@@ -189,7 +182,7 @@ def _write_parts(
         (folder / PLAN).write_json(plan)
     files = [folder / f"part-{number:05d}.parquet" for number in range(len(parts))]
     tasks = [
-        partial(job.write, part, file)
+        MethodCall(job, "write", (part, file))
         for part, file in zip(parts, files, strict=True)
         if not OutputFile(file).is_whole()
     ]

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from hclbr_common.progress import say
 from hclbr_common.storage import Location
-from hclbr_common.tasks import environment_defaults
+from hclbr_common.tasks import environment
 from hclbr_dist.evaluation.metrics import DECIDING
 from hclbr_dist.store.run import Run
 
@@ -162,7 +162,7 @@ class Tracker:
             if not os.access(os.path.expanduser("~"), os.W_OK):
                 # W&B stages tables and keeps its logs in the home folder.
                 defaults |= {f"WANDB_{kind}_DIR": f"{folder}/wandb/{kind.lower()}" for kind in ("DATA", "CACHE")}
-            stack.enter_context(environment_defaults(defaults))
+            stack.enter_context(environment(defaults))
             try:
                 try:
                     run = self._start(folder)
