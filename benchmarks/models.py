@@ -11,7 +11,7 @@ import pandas as pd
 import hclbr_dist as api
 from benchmarks.bench import Bench, Figures, Trainer
 
-SEEDS = range(3)
+SEEDS, CUT = range(3), "2011-10-01"
 DESCRIBED = ("Retail-kits", "Journey-coupons", "MovieLens-100k")
 
 
@@ -38,10 +38,11 @@ def features(bench: Bench) -> Figures:
             }
 
 
-def launch_ndcg(bench: Bench, draw: int, cut: str | None, **settings: Any) -> dict[str, float]:
+def launch_ndcg(bench: Bench, draw: int, cut: str | None, all_new: bool = False, **settings: Any) -> dict[str, float]:
     """Train without a tenth of the items or any kit that holds one. Then add those kits, and rank only them.
 
     With a `cut`, training sees only what came before that date, and only later purchases are scored.
+    With `all_new`, the kits' known items are given new IDs too, so that nothing but attributes describes a kit.
     """
     tables = {file.stem: pd.read_parquet(file) for file in bench.source("Retail-kits").glob("*.parquet")}
     items = tables["items"].sample(frac=0.1, random_state=draw)
@@ -66,7 +67,10 @@ def launch_ndcg(bench: Bench, draw: int, cut: str | None, **settings: Any) -> di
     )
 
     model = api.Recommender.load(folder / "run")
-    model.add_bundles(*(tables[name][is_withheld[name]] for name in ("bundle_item", "bundles", "items")))
+    contents, bundles = (tables[name][is_withheld[name]] for name in ("bundle_item", "bundles"))
+    if all_new:
+        contents, items = (table.assign(item_id="new " + table["item_id"]) for table in (contents, tables["items"]))
+    model.add_bundles(contents, bundles, items)
     scored = is_withheld["user_bundle"] & is_later.get("user_bundle", True)
     bought = tables["user_bundle"].loc[scored, ["user_id", "bundle_id"]].drop_duplicates()
     ranked = model.recommend(bought["user_id"].unique(), 10, allow=kits).to_pandas().merge(bought)
@@ -82,9 +86,9 @@ def launch_ndcg(bench: Bench, draw: int, cut: str | None, **settings: Any) -> di
 
 def launches(bench: Bench) -> Figures:
     """NDCG@10 among new kits that hold new items, with and without the content encoder, for three draws of items."""
-    for cut, draw in itertools.product((None, "2011-10-01"), SEEDS):
-        found = {setting: launch_ndcg(bench, draw, cut, features=setting) for setting in ("off", "auto")}
-        yield {"cut": cut, "draw": draw} | found
+    for (cut, all_new), draw in itertools.product(((None, False), (CUT, False), (CUT, True)), SEEDS):
+        found = {setting: launch_ndcg(bench, draw, cut, all_new, features=setting) for setting in ("off", "auto")}
+        yield {"cut": cut, "all_new": all_new, "draw": draw} | found
 
 
 def encoder_cost(bench: Bench) -> Figures:

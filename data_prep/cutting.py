@@ -1,27 +1,22 @@
 """From the staged tables to the rows that the dataset keeps: events are settled, and then the options cut."""
 
-from typing import TYPE_CHECKING
-
 from data_prep.dataset import Split, ends
 from data_prep.expanding import Expander
 from data_prep.options import PrepareOptions
 from data_prep.reading.columns import NODE_TABLES
 from data_prep.reading.timestamps import parse_timestamp
 from data_prep.returns import apply_returns
-from data_prep.sql import database
+from data_prep.sql import Connection, database
 from data_prep.staging import GIVEN_PAIRS, ORDERED_CONTENTS
 from data_prep.tables import Tables
 from hclbr_common.errors import InputError
 from hclbr_common.hashing import ID_KEY_SQL
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
-
 
 class Cutter:
     """Each step writes the tables that it changes again."""
 
-    connection: "DuckDBPyConnection"
+    connection: Connection
 
     def __init__(self, tables: Tables, options: PrepareOptions) -> None:
         self.tables, self.options = tables, options

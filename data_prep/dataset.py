@@ -129,11 +129,7 @@ class Dataset:
         return stored
 
     def edge_chunks(
-        self,
-        relation: str,
-        sources: range,
-        splits: Sequence[Split],
-        columns: Sequence[str] = ("source", "target"),
+        self, relation: str, sources: range, splits: Sequence[Split], columns: Sequence[str] = ("source", "target")
     ) -> Iterator[dict[str, np.ndarray]]:
         """The edges that leave `sources`, in order, touching only the row groups that hold them."""
         (count, targets), parts = map(self.counts.__getitem__, ends(relation)), self.manifest["partitions"]

@@ -1,7 +1,6 @@
 """Text cells that list several IDs become a row for each. An ID that its attribute table lists is never split."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,11 +11,9 @@ from data_prep.reading.cells import BRACKETS, Delimited, JoinedCells, are_bracke
 from data_prep.reading.columns import NODE_TABLES
 from data_prep.reading.ids import ALWAYS_MISSING, null_words_in, refuse_long_ids, without_words
 from data_prep.reading.origin import Origin
+from data_prep.sql import Connection
 from data_prep.tables import SCAN_ROWS, Piece, Tables, present_in
 from hclbr_common.errors import InputError
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
 # JSON, and the way in which Python, NumPy, Spark and PostgreSQL print a list.
 _BRACKETED_PARTS = r"""CASE
@@ -32,7 +29,7 @@ _QUOTED = r""""[^"]*"|'[^']*'|"""
 
 
 class Expander:
-    def __init__(self, tables: Tables, options: PrepareOptions, connection: "DuckDBPyConnection") -> None:
+    def __init__(self, tables: Tables, options: PrepareOptions, connection: Connection) -> None:
         self.tables, self.options, self.connection = tables, options, connection
 
     def run(self) -> None:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -15,14 +14,11 @@ from data_prep.options import MAX_NODES
 from data_prep.reading.amounts import as_amounts
 from data_prep.reading.arrays import is_number
 from data_prep.scratch import Shuffle
-from data_prep.sql import database, quoted
+from data_prep.sql import Connection, database, quoted
 from data_prep.tables import SCAN_ROWS, Tables
 from hclbr_common.errors import InputError
 from hclbr_common.hashing import ID_KEY_SQL
 from hclbr_common.storage import Location
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
 NO_TIMESTAMP = np.iinfo(np.int64).min
 EDGE_TABLES = (*RELATIONS, *DISLIKES, "returned_user_bundle", "returned_user_item")
@@ -93,7 +89,7 @@ def _take_note(found: Numbered, batch: pa.RecordBatch, names: list[str]) -> None
             found.fits_int64 = False
 
 
-def _register_numbers(connection: "DuckDBPyConnection", folder: Location, kind: str) -> None:
+def _register_numbers(connection: Connection, folder: Location, kind: str) -> None:
     def batches() -> Iterator[pa.RecordBatch]:
         first = 0
         for batch in pq.ParquetFile(id_file(folder, kind).open()).iter_batches(SCAN_ROWS, columns=["id"]):

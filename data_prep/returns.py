@@ -1,13 +1,9 @@
 """Returns undo sales. What stays bought stays a purchase, and what was given back is kept with when that was."""
 
-from typing import TYPE_CHECKING
-
 from data_prep.dataset import ends
 from data_prep.reading.events import Event
+from data_prep.sql import Connection
 from data_prep.tables import Tables
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
 # Without order numbers, such a status is the fate of its own line, unless this share of those lines follow a sale.
 LEDGER_SHARES = {Event.CANCELLED: 0.75, Event.REFUNDED: 0.5}
@@ -51,7 +47,7 @@ QUALIFY sum(sum(turn)) OVER (PARTITION BY "user", product ORDER BY instant, is_r
 """
 
 
-def apply_returns(relation: str, tables: Tables, connection: "DuckDBPyConnection") -> None:
+def apply_returns(relation: str, tables: Tables, connection: Connection) -> None:
     """Moves sales that were returned in full from `relation` to returned_`relation`, or drops them if undated."""
     if not tables.pieces[relation] or not tables.pieces[f"returns_{relation}"]:
         return
@@ -83,7 +79,7 @@ def apply_returns(relation: str, tables: Tables, connection: "DuckDBPyConnection
     tables.dated.add(f"returned_{relation}")
 
 
-def _drop_own_fates(relation: str, tables: Tables, connection: "DuckDBPyConnection") -> None:
+def _drop_own_fates(relation: str, tables: Tables, connection: Connection) -> None:
     """Take from `returns` the lines whose status undoes only themselves."""
     connection.execute(f"""DELETE FROM returns r WHERE event <> {Event.RETURN} AND order_id IS NOT NULL AND NOT EXISTS (
         FROM sales s WHERE s."user" = r."user" AND s.product = r.product AND s.order_id = r.order_id)""")

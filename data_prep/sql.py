@@ -4,21 +4,20 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
+Connection: TypeAlias = "DuckDBPyConnection"
+
 
 @contextmanager
-def database(memory_bytes: int | None = None) -> Iterator["DuckDBPyConnection"]:
+def database(memory_bytes: int | None = None) -> Iterator[Connection]:
     import duckdb
 
     with tempfile.TemporaryDirectory(prefix="hclbr-") as spill:
-        settings: dict[str, str | bool | int | float | list[str]] = {
-            "autoinstall_known_extensions": False,
-            "temp_directory": spill,
-        }
+        settings: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_directory": spill}
         if memory_bytes:
             settings |= {"memory_limit": f"{memory_bytes}B", "preserve_insertion_order": False}
         with duckdb.connect(config=settings) as connection:
@@ -32,7 +31,7 @@ def database(memory_bytes: int | None = None) -> Iterator["DuckDBPyConnection"]:
 
 
 @contextmanager
-def lazy_database() -> Iterator[Callable[[], "DuckDBPyConnection"]]:
+def lazy_database() -> Iterator[Callable[[], Connection]]:
     """Most columns need no database, and opening one takes longer than reading a small file."""
     with ExitStack() as stack:
         yield cache(lambda: stack.enter_context(database()))

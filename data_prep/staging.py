@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,12 +23,9 @@ from data_prep.reading.parts import Part
 from data_prep.reading.timestamps import MONTH_FIRST, DateEvidence, as_timestamps
 from data_prep.reading.vectors import VECTOR, as_vectors
 from data_prep.scratch import new_file
-from data_prep.sql import lazy_database
+from data_prep.sql import Connection, lazy_database
 from hclbr_common.errors import InputError
 from hclbr_common.storage import Location
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
 DATE_COLUMNS = ("timestamp", "available_from", "available_to")
 # Contents read from order lines are staged apart, because a given bundle_item wins over them.
@@ -95,11 +92,7 @@ def stage_part(part: Part, scratch: Location, real_null_words: dict[str, set[str
 
 class _Stager:
     def __init__(
-        self,
-        part: Part,
-        staged: Staged,
-        connect: Callable[[], "DuckDBPyConnection"],
-        real_null_words: dict[str, set[str]],
+        self, part: Part, staged: Staged, connect: Callable[[], Connection], real_null_words: dict[str, set[str]]
     ) -> None:
         self.part, self.staged, self.connect, self.real_null_words = part, staged, connect, real_null_words
         self.table, self.options = part.columns.table, part.options
@@ -274,11 +267,7 @@ class _Stager:
                 yield role + relation, _edges(relation, values, chosen, split, **undoing)
 
     def _attributes(
-        self,
-        batch: pa.RecordBatch,
-        found: dict[str, int],
-        raw: dict[str, pa.Array],
-        values: dict[str, pa.Array],
+        self, batch: pa.RecordBatch, found: dict[str, int], raw: dict[str, pa.Array], values: dict[str, pa.Array]
     ) -> pa.RecordBatch:
         given = {name: column for name, column in raw.items() if not name.endswith("_id") and name not in values}
         for position, name in enumerate(batch.schema.names):

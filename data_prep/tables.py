@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,12 +13,10 @@ from data_prep.reading.cells import JoinedCells
 from data_prep.reading.columns import GIVEN_SPLITS, NODE_TABLES, squeeze
 from data_prep.reading.timestamps import MONTH_FIRST, DateEvidence, DateReading
 from data_prep.scratch import new_file, read_batches, write_batches
+from data_prep.sql import Connection
 from data_prep.staging import Staged
 from hclbr_common.errors import InputError
 from hclbr_common.storage import Location
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
 SCAN_ROWS = 1 << 18
 # The columns that a staged table of edges may have. A piece that lacks one has it as nulls.
@@ -105,7 +102,7 @@ class Tables:
         piece = Piece(new_file(self.scratch / "rewritten"), tuple(rows.schema.names), origin, source)
         return [piece] if write_batches(piece.file, rows.schema, rows) else []
 
-    def write_query(self, connection: "DuckDBPyConnection", query: str, origin: str) -> list[Piece]:
+    def write_query(self, connection: Connection, query: str, origin: str) -> list[Piece]:
         return self.write(connection.sql(query).to_arrow_reader(SCAN_ROWS), origin)
 
     def origin(self, table: str) -> str:

@@ -5,7 +5,7 @@ import os
 import posixpath
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -71,6 +71,13 @@ class Location:
 
     def is_empty(self) -> bool:
         return self.filesystem.get_file_info(self.path).size == 0
+
+    def check_replaceable(self, what: str, is_own: Callable[[], object]) -> None:
+        """Only an empty file, or an earlier `what` of our own, may be written over."""
+        if self.exists() and not self.is_file():
+            raise InputError(f"{self} is a folder. Choose another name.")
+        if self.exists() and not self.is_empty() and not is_own():
+            raise InputError(f"{self} exists and is not an earlier {what}. Choose another name, or remove it.")
 
     def modified(self) -> float:
         """Unix time by the store's clock, or 0 if there is no such file."""

@@ -11,7 +11,7 @@ _BASELINE = {"class": "hclbr.Hclbr", "features": "off"}
 # Each model's class in models/, and the settings whose defaults it changes.
 MODELS: dict[str, dict[str, Any]] = {
     "hclbr": {"class": "hclbr.Hclbr", "rerank": True},
-    "multicbr": {"class": "multicbr.MultiCbr", "rerank": True, "layers": 2, "view_weights": (0.25, 0.1, 0.3)},
+    "multicbr": {"class": "multicbr.MultiCbr", "layers": 2, "ucl_weight": 0.05, "view_weights": (0.5, 0.2, 0.6)},
     "crosscbr": _BASELINE | {"ucl_directions": "item_to_bundle", "scl_weight": 0.0},
     "lightgcn": _BASELINE | {"item_view": False, "normalize_layers": False, "augmentation": "none"},
     "bpr": _BASELINE | {"item_view": False, "layers": 0, "augmentation": "none"},
@@ -24,7 +24,7 @@ MODELS: dict[str, dict[str, Any]] = {
 class Config:
     """None stands for `auto`, which follows the data and the machines. What `may_change` can differ on resuming."""
 
-    model: str = option("hclbr", "The model. hclbr and multicbr are reranked by default", among=tuple(MODELS))
+    model: str = option("hclbr", "The model. Only hclbr is reranked by default", among=tuple(MODELS))
     plan: Literal["full", "sampled"] | None = option(None, "Whole graphs, or shards and neighbour samples")
     tables: Literal["replicated", "sharded"] | None = option(None, "On every worker, or split by row")
     workers: int | None = option(None, "Training processes: one per GPU, or else one", 1, 4096, may_change=True)

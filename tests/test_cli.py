@@ -1,17 +1,22 @@
 import ast
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pyarrow.csv
 import pytest
 
 from hclbr_dist.cli import main
 from hclbr_dist.cli.arguments import settings_rows
+from hclbr_dist.config import MODELS, Config
+from hclbr_dist.models.base import build_model
 from tests.helpers import QUICK, ROOT, as_arguments
 
-LAYERS = "config ops distributed store models graph ranking evaluation serving tracking training cluster cli"
-LAYERS = LAYERS.split()
+LAYERS = ["config", "text", "ops", "distributed", "store", "models", "graph", "ranking", "evaluation", "serving"]
+LAYERS += ["tracking", "training", "cluster", "cli"]
 
 
 def test_the_commands_run_one_after_another(tmp_path, monkeypatch, capsys):
@@ -65,7 +70,7 @@ def test_help_loads_no_large_library():
     )
     loaded = {line.split("|")[-1].strip() for line in output.stderr.splitlines()}
     assert "batch_size=2048" in output.stdout and "argparse" in loaded
-    assert not loaded & {"torch", "numpy", "pyarrow", "ray", "wandb", "duckdb", "dgl"}
+    assert not loaded & {"torch", "numpy", "pyarrow", "ray", "wandb", "duckdb", "dgl", "pydantic"}
 
 
 def imports(file):
@@ -77,14 +82,53 @@ def imports(file):
 
 
 def test_a_part_imports_only_the_parts_before_it():
-    for file in (ROOT / "data_prep").rglob("*.py"):
-        assert not {name[0] for name in imports(file)} & {"torch", "hclbr_dist", "ray", "dgl"}, file
+    for package, later in (("hclbr_common", {"data_prep"}), ("data_prep", set())):
+        for file in (ROOT / package).rglob("*.py"):
+            assert not {name[0] for name in imports(file)} & {"torch", "hclbr_dist", "ray", "dgl", *later}, file
     for file in (ROOT / "hclbr_dist").rglob("*.py"):
         part = file.relative_to(ROOT / "hclbr_dist").parts[0].removesuffix(".py")
         for package, *inner in imports(file) if part in LAYERS else ():
             assert part == {"ray": "cluster", "dgl": "graph", "wandb": "tracking"}.get(package, part), file
             if package == "hclbr_dist":
                 assert LAYERS.index(inner[0] if inner else "cli") <= LAYERS.index(part), file
+
+
+def source_files_with(pattern):
+    files = (file for package in ("hclbr_common", "data_prep", "hclbr_dist") for file in (ROOT / package).rglob("*.py"))
+    return {str(file.relative_to(ROOT)) for file in files if re.search(pattern, file.read_text())}
+
+
+def test_only_ops_chooses_between_numba_and_torch():
+    choosing = source_files_with(r"has_kernels|KERNEL_DEVICES|aggregate_kernels|torch_topk|isinstance\(.*Block")
+    assert {str(Path(file).parent) for file in choosing} == {"hclbr_dist/ops"}
+    assert not source_files_with(r"unittest|setpriority")
+
+
+def test_only_models_name_a_view():
+    trained = (build_model(Config.of({"model": name})) for name, entry in MODELS.items() if "class" in entry)
+    views = {view for model in trained for view in model.views}
+    naming = {file for file in source_files_with("|".join(views)) if not file.startswith("hclbr_dist/models/")}
+    assert len(views) == 5 and naming == {"hclbr_dist/config.py", "hclbr_dist/store/migrations.py"}
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"features": False, "device": "GPU", "rerank": "No"}, {"features": "off", "device": "cuda", "rerank": False}),
+        ({"max_steps": "1e3", "epochs": "auto", "seed": np.int8(3)}, {"max_steps": 1000, "epochs": None, "seed": 3}),
+        (
+            {"fanouts": "[4, 2]", "wandb_tags": [2024], "wandb_group": 7},
+            {"fanouts": (4, 2), "wandb_tags": ("2024",), "wandb_group": "7"},
+        ),
+        (
+            {"model": "MultiCBR", "ucl_weight": "auto", "layers": 1},
+            {"model": "multicbr", "ucl_weight": 0.05, "layers": 1},
+        ),
+    ],
+)
+def test_settings_are_read_however_they_are_spelt(given, expected):
+    config = Config.of(given)
+    assert {key: getattr(config, key) for key in expected} == expected and Config.of(config.values()) == config
 
 
 def test_the_manual_lists_every_setting_as_declared():

@@ -146,6 +146,27 @@ def test_prepare_and_recommend_as_ray_tasks_match_local_ones(head, shop_source, 
     assert sorted(entry.name for entry in tmp_path.iterdir()) == ["dataset", "out"]
 
 
+OWNER_PROGRAM = """
+import ray
+from hclbr_common.tasks import MethodCall
+from hclbr_dist.cluster.tasks import on_ray
+
+class Owner:
+    calls = 0
+    def call(self):
+        self.calls += 1
+        return self.calls
+
+ray.init()
+owner, run_tasks = Owner(), on_ray([])
+print("most calls", max(run_tasks([MethodCall(owner, "call")] * 6, 1)))
+"""
+
+
+def test_a_process_keeps_a_bulk_job_s_model_from_task_to_task(head):
+    assert int(re.search(r"most calls (\d)", head.run("--", "python", "-c", OWNER_PROGRAM))[1]) > 1
+
+
 def test_the_preflight_passes(head, tmp_path):
     output = head.run("--", "jobs/check.py", tmp_path, "workers=2")
     assert len(re.findall(r"^ok ", output, re.MULTILINE)) == 5 and not list(tmp_path.iterdir())
@@ -187,12 +208,19 @@ def test_a_stopped_job_leaves_no_worker_and_a_run_that_resumes(head, shop, tmp_p
 
 
 CALLERS_PROGRAM = """
-import os, sys
-import ray
+import functools, json, os, sys
+import ray, ray.train
 import hclbr_dist as api
 
 dataset, folder, shop_run = sys.argv[1:]
 own = {"num_cpus": 2, "include_dashboard": False, "object_store_memory": 10**8, "_temp_dir": os.environ["HOME"]}
+
+class Reports(ray.train.UserCallback):
+    def after_report(self, run_context, metrics, checkpoint):
+        with open(f"{folder}/reports", "a") as file:
+            print(json.dumps(metrics), file=file)
+
+ray.train.RunConfig = functools.partial(ray.train.RunConfig, callbacks=[Reports()])
 
 def train(name):
     before = dict(os.environ)
@@ -212,11 +240,14 @@ ray.shutdown()
 """
 
 
-def test_a_callers_own_ray_works_before_around_and_after_training(tiny, shop_run, tmp_path):
+def test_a_callers_own_ray_works_around_training_and_hears_its_progress(tiny, shop_run, tmp_path):
     with tempfile.TemporaryDirectory(prefix="own-", dir="/tmp") as home:
         quiet = {name: value for name, value in private_environment(Path(home)).items() if "AUTH" not in name}
         command = [sys.executable, "-c", CALLERS_PROGRAM, tiny.location.path, tmp_path, shop_run]
         subprocess.run(command, env=os.environ | quiet, check=True, timeout=240)
+    first, *_, last = map(json.loads, (tmp_path / "reports").read_text().splitlines())
+    assert [row["step"] for row in first] == [2, 2] and first[0]["loss/total"] > 0
+    assert last[0]["test/ndcg@20"] == api.evaluate(tmp_path / "within")["test"]["ndcg@20"]
 
 
 def test_gpu_nodes_that_have_yet_to_start_are_used_with_cores_for_sampling():

@@ -189,11 +189,11 @@ def test_a_job_that_cannot_fit_is_told_what_would():
     counts = {"user": 10**8, "bundle": 10**6, "item": 10**7}
     size, config = dict.fromkeys(RELATIONS, 10**9), Config.of({"plan": "sampled", "tables": "sharded"})
     with pytest.raises(InputError, match=r"needs about .* (\d+) such workers would fit") as refusal:
-        check_fits(counts, size, config, 2, 16e9, None)
+        check_fits(counts | size | {"attributes": 0}, config, 2, 16e9, None)
     enough = int(str(refusal.value).split(" such")[0].split()[-1])
-    check_fits(counts, size, config, enough, 16e9, None)
+    check_fits(counts | size | {"attributes": 0}, config, enough, 16e9, None)
     with pytest.raises(InputError):
-        check_fits(counts, size, config, enough - 1, 16e9, None)
+        check_fits(counts | size | {"attributes": 0}, config, enough - 1, 16e9, None)
 
 
 def test_one_worker_trains_without_ray_wandb_or_duckdb(shop, tmp_path):

@@ -48,5 +48,5 @@ def attribute_text(column: pa.Array) -> pa.Array:
 def attribute_numbers(column: pa.Array) -> np.ndarray:
     """NaN where a value is not a number."""
     text = attribute_text(column)
-    numeric = pc.if_else(pc.match_substring_regex(text, r"^-?\d+([.,]\d+)?$"), text, None)
+    numeric = pc.if_else(pc.match_substring_regex(text, r"^-?\d+([.,]\d+)?(e[-+]\d\d?)?$"), text, None)
     return pc.replace_substring(numeric, ",", ".").cast(pa.float64()).to_numpy(zero_copy_only=False)

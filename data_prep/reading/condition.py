@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,10 +12,8 @@ from data_prep.reading.arrays import plain, without_placeholders
 from data_prep.reading.columns import squeeze
 from data_prep.reading.parts import Part
 from data_prep.reading.timestamps import MICROSECONDS, MONTH_FIRST, DateEvidence
+from data_prep.sql import Connection
 from hclbr_common.errors import InputError
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
 
 def _column_names(tree: Any) -> Iterator[str]:
@@ -27,7 +25,7 @@ def _column_names(tree: Any) -> Iterator[str]:
 
 
 class Condition:
-    def __init__(self, file: Part, connection: "DuckDBPyConnection") -> None:
+    def __init__(self, file: Part, connection: Connection) -> None:
         self._file, self._connection = file, connection
         self._query = f"SELECT coalesce(({file.options.where})::BOOLEAN, false) FROM batch"
         tree = json.loads(connection.execute("SELECT json_serialize_sql(?)", [self._query]).fetchall()[0][0])

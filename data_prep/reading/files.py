@@ -76,14 +76,7 @@ class SourceFile(Part):
                 yield batch
         except UnicodeError as error:
             raise self._wrong_encoding() from error
-        except (
-            pa.ArrowException,
-            OSError,
-            EOFError,
-            lzma.LZMAError,
-            zipfile.BadZipFile,
-            zlib.error,
-        ) as error:
+        except (pa.ArrowException, OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
             if "straddl" in str(error):
                 raise self._line_too_long() from error
             raise InputError(
@@ -218,9 +211,7 @@ class SourceFile(Part):
                 connection.register("batch", pa.table({"line": pc.if_else(pc.equal(lines, ""), "{}", lines)}))
                 broken = connection.sql("SELECT NOT (line[1] = '{' AND json_valid(line)) FROM batch")
                 self.refuse(
-                    broken.to_arrow_table().column(0),
-                    lines,
-                    "is not a JSON object. Write one object on each line.",
+                    broken.to_arrow_table().column(0), lines, "is not a JSON object. Write one object on each line."
                 )
                 seen = connection.sql("SELECT DISTINCT unnest(json_keys(line)) FROM batch ORDER BY 1")
                 keys += [key for (key,) in seen.fetchall() if key not in keys]

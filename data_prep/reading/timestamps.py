@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +11,8 @@ import pyarrow.compute as pc
 
 from data_prep.reading.arrays import NO_TEXT, is_number, without_placeholders
 from data_prep.reading.origin import Origin
-from data_prep.sql import lazy_database
+from data_prep.sql import Connection, lazy_database
 from hclbr_common.errors import InputError
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
 MICROSECONDS = 10**6
 DAY = 86_400 * MICROSECONDS
@@ -224,7 +220,7 @@ def as_timestamps(
     column: pa.Array,
     origin: Origin,
     evidence: DateEvidence,
-    connect: Callable[[], "DuckDBPyConnection"],
+    connect: Callable[[], Connection],
     order: str | None = None,
     is_end: bool = False,
 ) -> tuple[pa.Array, pa.Array]:
@@ -257,7 +253,7 @@ def as_timestamps(
 
 
 def _from_text(
-    text: pa.Array, origin: Origin, evidence: DateEvidence, connection: "DuckDBPyConnection", order: str | None
+    text: pa.Array, origin: Origin, evidence: DateEvidence, connection: Connection, order: str | None
 ) -> tuple[pa.Array, pa.Array]:
     text = pc.if_else(pc.match_substring_regex(text, r"(?i)^(0+[-/.]0+[-/.]0+\b.*|-inf(inity)?)$"), NO_TEXT, text)
     text = pc.replace_substring_regex(text, r"(?i)^\+?inf(inity)?$", "9999-12-31")

@@ -28,11 +28,11 @@ def as_vectors(column: pa.Array, origin: object) -> pa.Array | None:
     except pa.ArrowException as error:
         raise InputError(f"{origin}: a {VECTOR} is not a list of numbers ({error}). Export it in full.") from error
     lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-    rows = np.repeat(np.arange(len(column)), lengths)
-    present = np.bincount(rows, ~np.isnan(numbers), len(column)) > 0
-    if not np.isfinite(numbers := numbers[present[rows]]).all():
-        raise InputError(f"{origin}: a {VECTOR} has a gap or an infinite number. Mend it, or leave its cell empty.")
-    if len(widths := np.unique(lengths[present])) > 1:
+    if len(widths := np.unique(lengths[present := lengths > 0])) > 1:
         raise InputError(f"{origin}: some {VECTOR}s have {widths[0]} numbers and some {widths[1]}. Give one length.")
+    matrix = numbers.reshape(present.sum(), widths.max(initial=0))
+    present[present.copy()] = is_given = ~np.isnan(matrix).all(1)
+    if not np.isfinite(matrix := matrix if is_given.all() else matrix[is_given]).all():
+        raise InputError(f"{origin}: a {VECTOR} has a gap or an infinite number. Mend it, or leave its cell empty.")
     offsets = np.append(0, np.cumsum(lengths * present)).astype(np.int32)
-    return pa.ListArray.from_arrays(offsets, numbers, mask=pa.array(~present))
+    return pa.ListArray.from_arrays(offsets, matrix.ravel(), mask=pa.array(~present))

@@ -11,10 +11,9 @@ from typing import Any
 
 import hclbr_dist as api
 from data_prep.options import PrepareOptions, SynthOptions
-from hclbr_common.text import table
 from hclbr_dist.cli.arguments import given_options
 from hclbr_dist.config import Config, RecommendOptions, read_settings, read_yaml
-from hclbr_dist.tracking.text import describe_metrics
+from hclbr_dist.text import describe_metrics, table
 
 
 def _settings(arguments: Namespace) -> dict[str, Any]:

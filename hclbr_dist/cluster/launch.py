@@ -16,7 +16,7 @@ from hclbr_dist.cluster.isolation import apart_from_caller
 from hclbr_dist.config import Config
 from hclbr_dist.store.run import RECORD, Run
 from hclbr_dist.training.job import InProcess, Placement, place_on_this_machine, run_job
-from hclbr_dist.training.sizing import check_fits, edge_counts
+from hclbr_dist.training.sizing import check_fits, sizes_of
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ def _train(dataset: Dataset, run: Run, group: Any) -> dict[str, Any]:
     if group.device.type == "cuda":
         # Ray does not say how large a GPU is, so this is the first chance to know.
         smallest = min(group.all_gather(torch.cuda.get_device_properties(group.device).total_memory))
-        check_fits(dataset.counts, edge_counts(dataset), run.config, group.size, math.inf, smallest)
+        check_fits(sizes_of(dataset, run.config), run.config, group.size, math.inf, smallest)
     metrics = run_worker(dataset, run, group, reporter := Reporter(group))
     reporter.finish(metrics)
     return metrics

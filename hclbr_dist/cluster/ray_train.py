@@ -1,5 +1,6 @@
 """A function on every worker of a Ray Train job."""
 
+import pickle
 import tempfile
 import time
 import uuid
@@ -49,13 +50,11 @@ class _Mistakes:
 
     def first(self) -> Exception | None:
         keys = internal_kv._internal_kv_list(self._prefix)
-        kind, _, message = (internal_kv._internal_kv_get(min(keys)) if keys else b"").decode().partition(" ")
-        return {"InputError": InputError, "Diverged": Diverged}[kind](message) if keys else None
+        return pickle.loads(internal_kv._internal_kv_get(min(keys))) if keys else None
 
     def is_shared(self, error: Exception, rank: int, workers: int) -> bool:
         """Report an error, and wait a little to see whether every worker has one."""
-        kind = "Diverged" if isinstance(error, Diverged) else "InputError"
-        internal_kv._internal_kv_put(f"{self._prefix}{rank}", f"{kind} {error}")
+        internal_kv._internal_kv_put(f"{self._prefix}{rank}", pickle.dumps(error))
         for _ in range(50):
             if len(internal_kv._internal_kv_list(self._prefix)) == workers:
                 return True

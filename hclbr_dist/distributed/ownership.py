@@ -31,12 +31,14 @@ class Ownership:
         numbers = self.numbers(kind, rank)
         return slice(self.first_node[kind] + numbers.start, self.first_node[kind] + numbers.stop)
 
+    def row_offset(self, kind: str) -> int:
+        """What to add to one of this worker's numbers to get its row."""
+        return sum(len(self.numbers(earlier)) for earlier in KINDS[: KINDS.index(kind)]) - self.numbers(kind).start
+
     def rows(self, kind: str, numbers: range | None = None) -> slice:
         """The rows that hold some of this worker's numbers; by default all of the kind."""
-        own = self.numbers(kind)
-        numbers = own if numbers is None else numbers
-        first = sum(len(self.numbers(earlier)) for earlier in KINDS[: KINDS.index(kind)]) + numbers.start - own.start
-        return slice(first, first + len(numbers))
+        numbers = self.numbers(kind) if numbers is None else numbers
+        return slice(self.row_offset(kind) + numbers.start, self.row_offset(kind) + numbers.stop)
 
     @cached_property
     def run_ends(self) -> np.ndarray:

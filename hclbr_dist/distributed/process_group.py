@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hclbr_common.progress import say
+
 T = TypeVar("T")
 # Long enough for the slowest worker's share of loading or saving. Ray notices a frozen one much sooner.
 COLLECTIVE_SECONDS = 7200
@@ -38,6 +40,10 @@ class ProcessGroup:
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
+
+    def say(self, message: str) -> None:
+        if self.is_leader:
+            say(message)
 
     def alone(self) -> "ProcessGroup":
         return ProcessGroup(device=self.device)

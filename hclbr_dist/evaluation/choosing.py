@@ -6,6 +6,7 @@ import numpy as np
 
 from data_prep.options import ENOUGH_USERS
 from hclbr_common.hashing import salt_for, uniform
+from hclbr_common.sets import sorted_set
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.evaluation import metrics
 from hclbr_dist.evaluation.heldout import HeldOut
@@ -21,6 +22,8 @@ MOST_USERS_FITTED, USERS_PER_PART = 6000, 256
 UNDESCRIBED_SHARE = 0.25
 # With fewer validation users who lack a history, the cold paths are judged on everyone.
 ENOUGH_COLD_USERS = 100
+# Weights for bundles with no buyer, fitted on fewer of them than this, learn those few and can invert a ranking.
+ENOUGH_LAUNCHES = 30
 # In standard errors. Several methods challenge, day after day, so it is wider than one test would need.
 CLEAR_GAP = 2.5
 
@@ -86,7 +89,10 @@ class _Trial:
                     for part in parts
                 ]
             )
-        whole, apart = fit_reranker(examples, self.group, earlier.weights_for(layout, missing=np.nan))
+        held_out = self.truth.packed().values
+        launched = self.group.all_gather(sorted_set(held_out[self.pool.state.popularity["bundle"][held_out] == 0]))
+        is_frozen = (np.array(layout.gate_names) == "no_buyers") & (len(set().union(*launched)) < ENOUGH_LAUNCHES)
+        whole, apart = fit_reranker(examples, self.group, earlier.weights_for(layout, missing=np.nan), is_frozen)
         del examples
         products, scores = self.ranked["reranker"] = unranked(len(self.audience), SHORTLIST)
         for rows, weights in zip(folds, apart, strict=True):
@@ -127,16 +133,9 @@ def choose(
             scorer, method=trial.best("history", [*baseline_methods(state), "reranker"], warm, scorer, incumbent)
         )
 
-    routes, (lists, _), calibrations = (
-        scorer.methods_for(state, trial.audience),
-        unranked(len(warm), SHORTLIST),
-        {},
-    )
+    routes, (lists, _), calibrations = scorer.methods_for(state, trial.audience), unranked(len(warm), SHORTLIST), {}
     for method in dict.fromkeys((scorer.method, scorer.demographic_method, scorer.cold_method)):
-        ranked, rows = (
-            trial.rank(method, scorer),
-            np.flatnonzero(trial.fitted & (warm | (method != "reranker"))),
-        )
+        ranked, rows = trial.rank(method, scorer), np.flatnonzero(trial.fitted & (warm | (method != "reranker")))
         lists[routes == method] = ranked[0][routes == method]
         sizes = trial.audience.bundles.lengths[rows]
         calibrations[method] = fit_calibration(

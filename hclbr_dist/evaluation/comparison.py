@@ -10,11 +10,11 @@ from data_prep.dataset import Dataset
 from data_prep.generations import held_dataset
 from hclbr_common.errors import InputError
 from hclbr_common.storage import PathLike
-from hclbr_common.text import SHOWN, table
 from hclbr_dist.evaluation import metrics
 from hclbr_dist.evaluation.rescoring import head_start, score_together, stored_results
 from hclbr_dist.evaluation.scoring import SERVED
 from hclbr_dist.store.run import Run
+from hclbr_dist.text import SHOWN, table
 
 COMPARED = ("recall@20", "ndcg@20")
 # A run that has trained on more of the others' validation pairs than this has had more data than they.
@@ -101,7 +101,7 @@ def _compared(opened: list[Run], data: Dataset | None) -> Comparison:
     names = [run.location.name for run in opened]
     if len(set(names)) < len(names):
         names = [str(run.location) for run in opened]
-    values = [run.record["settings"] | {"dataset": run.fingerprint} for run in opened]
+    values = [run.config.values() | {"dataset": run.fingerprint} for run in opened]
     settings = {
         key: [v.get(key) for v in values] for key in values[0] if any(v.get(key) != values[0][key] for v in values)
     }

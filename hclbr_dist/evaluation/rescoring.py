@@ -5,21 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from data_prep.dataset import KINDS, TRAINING, Dataset, Split, ends
 from data_prep.generations import held_dataset
 from data_prep.idmap import UNKNOWN
 from hclbr_common.errors import InputError
 from hclbr_common.progress import say
-from hclbr_common.sets import among
 from hclbr_common.storage import PathLike
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.evaluation.heldout import HeldOut, Seen
 from hclbr_dist.evaluation.scoring import SERVED, Results, evaluate_on, identity, sampling
 from hclbr_dist.evaluation.seen import Inherited, SeenPairs
 from hclbr_dist.graph.shards import read_lists
+from hclbr_dist.models.content import attributes_of
 from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.topk import NOTHING, hits
 from hclbr_dist.ranking.audience import Audience
@@ -115,7 +113,7 @@ def _translated(run: Run, state: State, dataset: Dataset, test: HeldOut) -> tupl
         }
         for kind, numbers in added.items():
             theirs[kind][numbers] = state.count(kind) + np.arange(len(numbers))
-        attributes = {kind: _attributes(dataset, kind, numbers) for kind, numbers in added.items()}
+        attributes = {kind: attributes_of(dataset, kind, numbers) for kind, numbers in added.items()}
         wider = catalogue.with_unnamed({kind: len(numbers) for kind, numbers in added.items()})
         state = state.with_products(training("bundle_item", added["bundle"]), attributes, wider)
     # A known user is ranked from what the run knew, and a new one from their history here.
@@ -125,13 +123,6 @@ def _translated(run: Run, state: State, dataset: Dataset, test: HeldOut) -> tupl
     hidden = audience.hidden.union(histories[0]).union(training("disliked_user_bundle", test.users))
     hidden = hidden.union(test.leaked.renumbered(theirs["bundle"]))
     return state, replace(audience, hidden=hidden), test.bundles.renumbered(theirs["bundle"])
-
-
-def _attributes(dataset: Dataset, kind: str, numbers: np.ndarray) -> pa.RecordBatch:
-    """A row for each of some sorted numbers."""
-    found = [batch.filter(among(batch["number"].to_numpy(), numbers)) for batch in dataset.attribute_batches(kind)]
-    rows = pa.concat_batches(found) if found else pa.record_batch({"number": numbers})
-    return rows.take(pc.index_in(numbers, rows["number"].cast(pa.int64())))
 
 
 def _profit_curve(run: Run) -> list[dict[str, float]]:

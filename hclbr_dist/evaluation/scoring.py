@@ -61,11 +61,7 @@ def evaluate_on(state: State, scorer: Scorer, audience: Audience, truth: CSR, gr
         return {"users": int(users.sum()), "test": means.pop(SERVED), "baselines": means}
 
     bundles, items = joined(audience.bundles.lengths, group), joined(audience.items.lengths, group)
-    groups = {
-        "with_bundles": bundles > 0,
-        "items_only": (bundles == 0) & (items > 0),
-        "nothing": bundles + items == 0,
-    }
+    groups = {"with_bundles": bundles > 0, "items_only": (bundles == 0) & (items > 0), "nothing": bundles + items == 0}
     everyone = among(np.ones(len(bundles), bool))
     report = {
         "test": everyone["test"],

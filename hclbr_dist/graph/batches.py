@@ -82,10 +82,7 @@ def _shuffled(position: int, count: int, key: np.uint64) -> int:
     while True:
         left, right = position >> half, position & ((1 << half) - 1)
         for turn in range(4):
-            left, right = (
-                right,
-                left ^ int(np.int64(mix(np.uint64(right * 4 + turn) + key) >> np.uint64(64 - half))),
-            )
+            left, right = right, left ^ int(np.int64(mix(np.uint64(right * 4 + turn) + key) >> np.uint64(64 - half)))
         position = left << half | right
         if position < count:
             return position
@@ -98,10 +95,7 @@ def _pairs(history: CSR, done: int, size: int, key: np.uint64) -> tuple[np.ndarr
     for at in range(size):
         passes, position = divmod(done + at, count)
         edge = first + _shuffled(position, count, mix(key + np.uint64(passes)))
-        rows[at], bundles[at] = (
-            first_at_least(history.ends, 0, len(history.ends), edge + 1),
-            history.values[edge],
-        )
+        rows[at], bundles[at] = first_at_least(history.ends, 0, len(history.ends), edge + 1), history.values[edge]
     return rows, bundles
 
 

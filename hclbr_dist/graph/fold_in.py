@@ -41,7 +41,6 @@ class FoldIn:
     counts: dict[str, int]
     added: dict[str, Tensor]
 
-    @torch.no_grad()
     def vectors(self, kind: str, own: Tensor, neighbours: dict[str, CSR], degrees: Degrees) -> Tensor:
         """For nodes with these rows of their `own`, and these neighbours in each directed relation."""
 
@@ -56,7 +55,7 @@ class FoldIn:
             return aggregate(block, self._inputs(name, position, target, csr.values))
 
         views = {name: through_hops(own, kind, view, partial(layer, name)) for name, view in self.model.views.items()}
-        return torch.cat(list(self.model(views).values()), 1)
+        return self.model.vectors(views)
 
     def _inputs(self, view: str, position: int, kind: str, numbers: np.ndarray) -> Tensor:
         arrays, name = (self.serving, f"{view}.{position}.{kind}") if position else (self.tables, f"{kind}.values")

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from data_prep.dataset import ends
@@ -33,7 +32,7 @@ class Inference:
         ownership, group, graph = self._ownership, self._ownership.group, self._shard.graph(relation)
         kind, target = ends(relation)
         numbers = np.arange(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
-        csr = graph.csr.take(numbers + ownership.rows(kind, range(0)).start)
+        csr = graph.csr.take(numbers + ownership.row_offset(kind))
         out = zeros(len(numbers), self._width, self._device)
         is_whole = group.size == 1 and not self.model.encoder
         slab_rows = ownership.node_count if is_whole else SLAB_BYTES // (4 * self._width)
@@ -67,11 +66,8 @@ class Inference:
         numbers = self._ownership.numbers(kind) if numbers is None else numbers
         return through_hops(self._replica.inputs(kind, numbers), kind, view, partial(self._layer, view, kind, numbers))
 
-    @torch.no_grad()
     def vectors(self, kind: str, numbers: Numbers | None = None) -> Tensor:
-        """The embeddings side by side, so that the dot product of a user's and a bundle's vectors is the score."""
-        embeddings = self.model({name: self.rows(view, kind, numbers) for name, view in self.model.views.items()})
-        return torch.cat(list(embeddings.values()), 1)
+        return self.model.vectors({name: self.rows(view, kind, numbers) for name, view in self.model.views.items()})
 
     def all_bundles(self) -> Tensor:
         """Every bundle's vector, on every worker."""

@@ -1,7 +1,6 @@
 """The layers of one training step, found from the model's views: just the rows that its batch needs."""
 
 from collections.abc import Generator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,20 +13,11 @@ from hclbr_dist.graph.augmentation import EdgeDropout
 from hclbr_dist.graph.neighbours import AllNeighbours, Answer, Request, SampledNeighbours
 from hclbr_dist.graph.shards import Shard
 from hclbr_dist.models.replica import Replica
-from hclbr_dist.models.views import Hop, View
+from hclbr_dist.models.views import Hop, Layer, View
 from hclbr_dist.ops.blocks import Block
 from hclbr_dist.ops.csr import CSR, distinct, key_of
 
 _Walk = Generator[Request | None, Answer, None]
-
-
-class HostLayer(NamedTuple):
-    """A `Layer` before it goes to the device."""
-
-    block: Block
-    wanted: np.ndarray
-    hop: Hop
-    number: int
 
 
 class Planner:
@@ -38,9 +28,9 @@ class Planner:
         self._neighbours = AllNeighbours(shard) if is_full else SampledNeighbours(shard, config.fanouts, group)
         self._whole_scales: dict[Hop, np.ndarray] = {}
 
-    def plan(self, nodes: np.ndarray, step: int, dropout: EdgeDropout | None) -> tuple[list[list[HostLayer]], Lookup]:
+    def plan(self, nodes: np.ndarray, step: int, dropout: EdgeDropout | None) -> tuple[list[list[Layer]], Lookup]:
         """Each view's layers that give these sorted nodes, and the rows of the tables that they read."""
-        views: list[list[HostLayer]] = [[] for _ in self._replica.model.views]
+        views: list[list[Layer]] = [[] for _ in self._replica.model.views]
         walks = [self._walk(*both, nodes, step) for both in zip(self._replica.model.views.values(), views, strict=True)]
         # The views walk in step with each other, so that one exchange answers a request of each.
         asking, turn = {walk: request for walk in walks if (request := next(walk))}, 0
@@ -55,7 +45,7 @@ class Planner:
             layers[0] = self._reading(layers[0], lookup.nodes, wanted, columns)
         return views, lookup
 
-    def _walk(self, view: View, layers: list[HostLayer], nodes: np.ndarray, step: int) -> _Walk:
+    def _walk(self, view: View, layers: list[Layer], nodes: np.ndarray, step: int) -> _Walk:
         """Fill in `layers` from the last one down. The first one's columns and wanted rows are left as nodes."""
         depths, node_count = np.zeros(len(nodes), np.int8), self._shard.ownership.node_count
         todo = [(hop, number) for hop in view for number in range(1, len(hop.weights) + 1)]
@@ -70,7 +60,7 @@ class Planner:
             block = Block(csr, scale / np.float32(augmentation.kept_share(self._config, hop)))
             block = block._replace(mask=augmentation.message_mask(self._config, hop, number, nodes, step))
             block = _passing_the_rest(block, nodes, gathering) if hop.is_mean else block
-            layers.insert(0, HostLayer(block, wanted, hop, number))
+            layers.insert(0, Layer(block, wanted, hop, number))
             if depth < len(todo):
                 layers[0] = layers[0]._replace(block=block._replace(csr=(csr := block.csr.packed())))
                 nodes, positions = distinct(np.concatenate([wanted, csr.values]), node_count)
@@ -78,7 +68,7 @@ class Planner:
                 depths = np.full(len(nodes), depth, np.int8)
                 depths[layers[0].wanted] = wanted_depths
         if not layers:
-            layers.append(HostLayer(Block.picking(nodes), nodes[:0], Hop(), 1))
+            layers.append(Layer(Block.picking(nodes), nodes[:0]))
         yield None
 
     def _degrees(self, hop: Hop) -> np.ndarray:
@@ -92,9 +82,7 @@ class Planner:
         first = ownership.first_node[kind]
         return slice(*np.searchsorted(nodes, np.array([first, first + ownership.counts[kind]], nodes.dtype)))
 
-    def _reading(
-        self, layer: HostLayer, nodes: np.ndarray | None, wanted: np.ndarray, columns: np.ndarray
-    ) -> HostLayer:
+    def _reading(self, layer: Layer, nodes: np.ndarray | None, wanted: np.ndarray, columns: np.ndarray) -> Layer:
         """The layer, with its nodes as positions among its input rows, which are `nodes` or else all nodes."""
         block, hop = layer.block._replace(csr=layer.block.csr._replace(values=columns)), layer.hop
         if not hop.is_mean:

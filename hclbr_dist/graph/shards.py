@@ -10,6 +10,7 @@ from data_prep.dataset import RELATIONS, Dataset, Split, ends, reverse, undirect
 from hclbr_common.errors import InputError
 from hclbr_dist.distributed.ownership import Ownership
 from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.models.base import Model
 from hclbr_dist.ops.csr import CSR
 
 
@@ -35,6 +36,10 @@ class Shard:
         self.relations = [r for name in RELATIONS for r in (name, reverse(name)) if r in relations | {"user_bundle"}]
         for name, directed in groupby(self.relations, undirected):
             self.graphs[name] = self._load(dataset, list(directed), splits)
+
+    @classmethod
+    def for_model(cls, model: Model, dataset: Dataset, splits: Sequence[Split], group: ProcessGroup) -> "Shard":
+        return cls(dataset, splits, group if model.config.plan == "sampled" else group.alone(), model.relations)
 
     def graph(self, relation: str) -> Graph:
         return self.graphs[undirected(relation)]

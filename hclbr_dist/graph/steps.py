@@ -76,7 +76,7 @@ class WholeGraphSteps(Steps):
         nodes, *pairs, users, positives, user_weights, positive_weights = map(Tensor.copy_, self._buffers, arrays)
         batch = Batch._make([*pairs, Members(users, user_weights), Members(positives, positive_weights)])
         last = Layer(TorchBlock(picks=nodes))
-        views = [[*(Layer(own.block, None, at.hop, at.number) for at, own in view), last] for view in self._views]
+        views = [[*(at._replace(block=own.block, wanted=None) for at, own in view), last] for view in self._views]
         return Step(drawn, batch, views, self._lookup, self._all_content)
 
 

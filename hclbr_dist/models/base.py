@@ -51,6 +51,11 @@ class Model(nn.Module, ABC):
             views = {name: rows * weight for (name, rows), weight in zip(views.items(), weights, strict=True)}
         return self.fuse(views)
 
+    @torch.no_grad()
+    def vectors(self, views: Named) -> Tensor:
+        """The embeddings side by side, outside training. The dot product of a user's and a bundle's is the score."""
+        return torch.cat(list(self.eval()(views).values()), 1)
+
     def score(self, embeddings: Named, users: Tensor, bundles: Tensor) -> Tensor:
         """The sum of the embeddings' dot products. Search relies on that form."""
         return torch.stack([pair_dots(rows, users, rows, bundles) for rows in embeddings.values()]).sum(0)
@@ -62,7 +67,7 @@ class Model(nn.Module, ABC):
 
     def embedding_names(self) -> list[str]:
         """In the order in which they lie side by side in a node's vector."""
-        return list(self(dict.fromkeys(self.views, torch.empty(0, self.config.embedding_size))))
+        return list(self.eval()(dict.fromkeys(self.views, torch.empty(0, self.config.embedding_size))))
 
     def inherit(self, earlier: "Model") -> None:
         """In a warm start, take over each dense parameter that has kept its name and shape."""
@@ -91,4 +96,4 @@ def stored_model(folder: Location, config: Config) -> Model:
     arrays = Arrays(folder / "tables")
     model = build_model(config, Vocabulary.stored_in(folder, needed="dense.encoder.tokens" in arrays))
     read_dense(arrays, model.state_dict())
-    return model.eval()
+    return model

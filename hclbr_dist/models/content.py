@@ -5,17 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor, nn
 
+from data_prep.dataset import KINDS, Dataset
 from hclbr_common.sets import among
+from hclbr_dist.distributed.ownership import Ownership
 from hclbr_dist.models.vocabulary import Vocabulary
 from hclbr_dist.ops.aggregate import AnyBlock, aggregate, placed
 from hclbr_dist.ops.blocks import Block
 from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.memory import upload
 
-# Many nodes share the layer, so at full scale it would learn faster than their own rows, and crowd them out.
+# Sets how fast the layer learns beside the nodes' own rows.
 INPUT_SCALE = 0.5
 
 
@@ -44,6 +47,16 @@ class Attributes:
         self._tokens = CSR.from_lengths(lengths, np.concatenate(tokens))
         self._vectors = {kind: tuple(map(np.concatenate, zip(*own, strict=True))) for kind, own in vectors.items()}
 
+    @classmethod
+    def of_tables(cls, vocabulary: Vocabulary, dataset: Dataset, ownership: Ownership) -> "Attributes":
+        """Those of a worker's rows."""
+        parts = (
+            (kind, batch["number"].to_numpy() + ownership.row_offset(kind), batch)
+            for kind in KINDS
+            for batch in dataset.attribute_batches(kind, numbers=ownership.numbers(kind))
+        )
+        return cls(vocabulary, ownership.row_count, parts)
+
     def take(self, rows: np.ndarray, device: torch.device) -> Content:
         tokens, vectors = self._tokens.take(rows).packed(), {}
         for kind, (holders, matrix) in self._vectors.items():
@@ -51,6 +64,19 @@ class Attributes:
             vectors[kind] = upload(at, device), upload(matrix[np.searchsorted(holders, rows[at])], device).float()
         scale = INPUT_SCALE / np.sqrt(np.maximum(tokens.lengths, 1), dtype=np.float32)
         return Content(placed(Block(tokens, scale), device), vectors)
+
+
+def attributes_of(dataset: Dataset, kind: str, numbers: np.ndarray) -> pa.RecordBatch:
+    """A row for each of some sorted numbers."""
+    found = [batch.filter(among(batch["number"].to_numpy(), numbers)) for batch in dataset.attribute_batches(kind)]
+    rows = pa.concat_batches(found) if found else pa.record_batch({"number": numbers})
+    return rows.take(pc.index_in(numbers, rows["number"].cast(pa.int64())))
+
+
+def attribute_bytes(dataset: Dataset) -> int:
+    """About what all nodes' `Attributes` take while they are read: no more than the columns that they come from."""
+    samples = {kind: next(dataset.attribute_batches(kind), None) for kind in KINDS}
+    return sum(dataset.counts[kind] * rows.nbytes // len(rows) for kind, rows in samples.items() if rows is not None)
 
 
 class ContentEncoder(nn.Module):

@@ -1,13 +1,10 @@
 """One worker's copy of a model: the module, its rows of the tables, and the attributes of those rows."""
 
-from collections.abc import Iterator
-
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 
-from data_prep.dataset import KINDS, Dataset
+from data_prep.dataset import Dataset
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.parameters import Parameters
 from hclbr_dist.distributed.process_group import ProcessGroup
@@ -26,13 +23,7 @@ class Replica(Parameters):
         sharded = config.tables == "sharded"
         tables = ShardedTables(*shape, group, self.model.precision) if sharded else ReplicatedTables(*shape, group)
         super().__init__(tables, self.model, group)
-        self._attributes = vocabulary and Attributes(vocabulary, len(tables.values), self._own_attributes(dataset))
-
-    def _own_attributes(self, dataset: Dataset) -> Iterator[tuple[str, np.ndarray, pa.RecordBatch]]:
-        for kind in KINDS:
-            own, rows = self.tables.ownership.numbers(kind), self.tables.ownership.rows(kind)
-            for batch in dataset.attribute_batches(kind, numbers=own):
-                yield kind, batch["number"].to_numpy() - own.start + rows.start, batch
+        self._attributes = vocabulary and Attributes.of_tables(vocabulary, dataset, tables.ownership)
 
     def content(self, rows: np.ndarray) -> Content | None:
         return self._attributes.take(rows, self.tables.device) if self._attributes else None
@@ -43,7 +34,7 @@ class Replica(Parameters):
     @torch.no_grad()
     def inputs(self, kind: str, numbers: range | np.ndarray) -> Tensor:
         """What the views start from: the rows of some of this worker's nodes, plus their encoded attributes."""
-        values, shift = self.tables.values, self.tables.ownership.rows(kind, range(0)).start
+        values, shift = self.tables.values, self.tables.ownership.row_offset(kind)
         if isinstance(numbers, range) and not self._attributes:
             return values[numbers.start + shift : numbers.stop + shift]
         rows = shift + (np.arange(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers)

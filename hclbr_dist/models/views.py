@@ -1,13 +1,13 @@
 """Views: a model's topology, declared once. A view is a list of hops, applied in turn to every node's row."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from data_prep.dataset import ends, reverse
-from hclbr_dist.ops.aggregate import AnyBlock, Finish, aggregate, aggregate_into, gather
+from hclbr_dist.ops.aggregate import Finish, aggregate, aggregate_into, gather
 from hclbr_dist.ops.blocks import UNSCALED, Block
 
 
@@ -50,9 +50,9 @@ def mean(relation: str) -> Hop:
 class Layer(NamedTuple):
     """One layer of a hop, planned for the nodes that a step needs. Without a hop, its block only picks rows."""
 
-    block: AnyBlock
-    # Where the nodes that the hop must give are among this layer's input rows.
-    wanted: Tensor | None = None
+    block: Any
+    # Where the nodes that the hop must give are among this layer's input rows: an array, until it is on the device.
+    wanted: Any = None
     hop: Hop = Hop()
     number: int = 1
 

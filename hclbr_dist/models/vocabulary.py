@@ -1,7 +1,8 @@
 """From attributes to the content encoder's input: tokens for categories, numbers and words, and `vector` columns."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 from data_prep.dataset import Dataset
 from data_prep.reading.attributes import attribute_numbers, attribute_text
 from data_prep.reading.vectors import VECTOR, as_vectors
-from hclbr_common.checksums import read_checked
+from hclbr_common.checksums import read_checked, write_checked
 from hclbr_common.errors import Damaged, InputError
 from hclbr_common.sets import sorted_set
 from hclbr_common.storage import Location
@@ -107,14 +108,30 @@ class Vocabulary:
         except TypeError as error:
             raise Damaged(folder / VOCABULARY) from error
 
+    @classmethod
+    def kept_in(
+        cls, folders: list[Location], resuming: bool, dataset: Dataset, config: Config, writes: bool
+    ) -> "Vocabulary | None":
+        """A resumed run takes it from the first folder, since its checkpoints were made with that one."""
+        vocabulary = cls.fit(dataset, config)
+        vocabulary = cls.stored_in(folders[0], needed=vocabulary is not None) if resuming else vocabulary
+        if vocabulary and writes:
+            for folder in folders:
+                write_checked(folder / VOCABULARY, asdict(vocabulary))
+        return vocabulary
+
+    @cached_property
+    def _known(self) -> pa.Array:
+        return pa.array(self.tokens, pa.string())
+
     def tokens_of(self, kind: str, rows: pa.RecordBatch) -> CSR:
         """Each row's distinct known tokens."""
-        known, keys = pa.array(self.tokens, pa.string()), [np.empty(0, np.int64)]
+        keys = [np.empty(0, np.int64)]
         for name, form in self.columns.get(kind, {}).items():
             if name in rows.schema.names:
-                coded = pc.dictionary_encode(rows[name], null_encoding="encode")
+                coded = pc.dictionary_encode(attribute_text(rows[name]), null_encoding="encode")
                 positions, tokens = _tokens(f"{kind}.{name}", form, coded.dictionary)
-                numbers = pc.index_in(tokens, known).fill_null(-1).to_numpy()
+                numbers = pc.index_in(tokens, self._known).fill_null(-1).to_numpy()
                 by_value = CSR.from_keys(np.sort((positions << 32 | numbers)[numbers >= 0]), len(coded.dictionary))
                 keys.append(by_value.take(coded.indices.to_numpy()).keys())
         return CSR.from_keys(sorted_set(np.concatenate(keys)), len(rows))

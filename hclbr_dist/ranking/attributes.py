@@ -1,7 +1,7 @@
 """Exclusive groups from binned attribute columns: CECF's cliques and product groups."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -83,9 +83,6 @@ class Grouping:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Grouping":
         return cls([Bins(**bins) for bins in stored["bins"]], stored["combinations"])
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
     def __len__(self) -> int:
         return len(self.combinations) + 1

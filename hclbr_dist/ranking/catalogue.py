@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ def write_catalogue(folder: Location, dataset: Dataset, config: Config, group: P
     writer, groupings, checksums = ArrayWriter(folder / "groups", group), {}, {}
     for kind in KINDS[group.rank :: group.size]:
         grouping = Grouping.fit(dataset, kind, config.cecf_columns)
-        groupings[kind] = grouping.to_json()
+        groupings[kind] = asdict(grouping)
         writer.add(kind, grouping.assign_all(dataset, kind))
         for file_of in (id_file, attribute_file)[
             : 2 if kind in dataset.manifest["attributes"] and kind != "user" else 1

@@ -84,8 +84,7 @@ class Cecf:
             place = np.searchsorted(products, product).clip(max=len(products) - 1)
             shared = products[place] == product
             own = sparse.csr_array(
-                (shared[shared].astype(np.float32), (user[shared], place[shared])),
-                (len(users), len(products)),
+                (shared[shared].astype(np.float32), (user[shared], place[shared])), (len(users), len(products))
             )
             similarity = self._similarity((own @ buyers).toarray(), baskets.lengths[users], np.diff(bought.indptr))
             similarity[numbers[users][:, None] == members] = 0

@@ -68,10 +68,7 @@ class Examples:
         targets = among(candidates.bundles.keys(), held_out.keys()) / np.sqrt(held_out.lengths)[users]
         masses = np.bincount(users, targets, len(held_out.starts))
         rows = masses[users] > 0
-        gates, features = (
-            torch.from_numpy(candidates.gates[rows]),
-            torch.from_numpy(candidates.features[rows]),
-        )
+        gates, features = torch.from_numpy(candidates.gates[rows]), torch.from_numpy(candidates.features[rows])
         design = (gates[:, :, None] * features[:, None]).flatten(1)
         owners = torch.from_numpy(users[rows])
         sums = torch.zeros(len(masses), design.shape[1]).index_add_(0, owners, design)
@@ -92,17 +89,17 @@ class Examples:
 
 
 def fit_reranker(
-    folds: list[list[Examples]], group: ProcessGroup, earlier: np.ndarray
+    folds: list[list[Examples]], group: ProcessGroup, earlier: np.ndarray, is_frozen: np.ndarray
 ) -> tuple[np.ndarray, list[np.ndarray]]:
-    """The weights from all folds, and for each fold those fitted without it. `earlier` is NaN where it has none."""
+    """The weights from all folds, and for each fold those fitted without it.
+
+    `earlier` is NaN where it has none. A gate that `is_frozen` keeps its earlier weights, or none.
+    """
     size = folds[0][0].design.shape[1]
 
     def derivatives_on(parts: list[Examples]) -> Callable[[np.ndarray], Derivatives]:
         def derivatives(weights: np.ndarray) -> Derivatives:
-            each = [
-                (0.0, np.zeros(size), np.zeros((size, size))),
-                *(part.derivatives(weights) for part in parts),
-            ]
+            each = [(0.0, np.zeros(size), np.zeros((size, size))), *(part.derivatives(weights) for part in parts)]
             losses, gradients, hessians = zip(*each, strict=True)
             return sum(losses), np.sum(gradients, 0), np.sum(hessians, 0)
 
@@ -113,7 +110,7 @@ def fit_reranker(
     rows = sum(group.all_gather(sum(len(part.design) for part in parts)))
     # The floor keeps a gate that is hardly ever open from getting huge weights.
     variances = (squares / max(rows, 1)).reshape(earlier.shape)
-    ridge = np.where(np.isnan(earlier), RIDGE, INHERITED_RIDGE).ravel()
+    ridge = np.where(is_frozen[:, None], 1e12, np.where(np.isnan(earlier), RIDGE, INHERITED_RIDGE)).ravel()
     ridge *= np.maximum(variances, 0.1 * variances[0]).ravel() + 1e-8
     centre = np.nan_to_num(earlier.ravel().astype(np.float64))
     whole = newton(derivatives_on(parts), centre, ridge, group, centre)

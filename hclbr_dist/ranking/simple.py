@@ -46,9 +46,7 @@ def item_overlap(pool: CandidatePool, audience: Audience, k: int) -> Ranked:
     for rows in np.split(np.arange(len(audience)), np.flatnonzero(np.diff(work)) + 1):
         shared = through(audience.items.take(rows), links.item_bundle, len(pool.allowed))
         shares = np.where(
-            pool.allowed[shared.indices],
-            shared.data / links.bundle_item.take(shared.indices).lengths,
-            -np.inf,
+            pool.allowed[shared.indices], shared.data / links.bundle_item.take(shared.indices).lengths, -np.inf
         )
         best[rows], scores[rows] = top_k_of_lists(as_lists(shared), shares, k, audience.hidden.take(rows))
     return best, scores

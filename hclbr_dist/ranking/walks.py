@@ -18,6 +18,8 @@ NEIGHBOURS = 200
 FROM_EACH_SIGNAL = 30
 SLOTS = 1 << 16
 Array = np.ndarray
+# An open-addressed hash table: its slots, each entry's key and slot, and each entry's sums.
+Table = tuple[Array, Array, Array]
 
 
 @kernel(inline="always")
@@ -36,11 +38,9 @@ def _slot(places: Array, keys: Array, count: int, key: int) -> tuple[int, int]:
 
 
 @kernel
-def _hop(
-    rows: Array, weights: Array, lists: CSR, places: Array, keys: Array, sums: Array, count: int, first: int
-) -> int:
+def _hop(rows: Array, weights: Array, lists: CSR, table: Table, count: int, first: int) -> int:
     """Add each row's weights to everything in its list, in the columns of `sums` from `first` on."""
-    budget, width = HOP_BUDGET, weights.shape[1]
+    (places, keys, sums), budget, width = table, HOP_BUDGET, weights.shape[1]
     for at in range(len(rows)):
         end = lists.ends[rows[at]]
         # A long list gets a few times its fair share of what is left: its end, where added bundles are.
@@ -84,6 +84,11 @@ def _largest(values: Array, most: int) -> Array:
     return top[:size]
 
 
+@kernel(inline="always")
+def _degree(lists: CSR, row: int) -> int:
+    return lists.ends[row] - lists.starts[row]
+
+
 @kernel
 def _spaced(lists: CSR, row: int) -> Array:
     own = lists.values[lists.starts[row] : lists.ends[row]]
@@ -92,36 +97,25 @@ def _spaced(lists: CSR, row: int) -> Array:
 
 @kernel
 def _neighbours(
-    own: Array,
-    number: int,
-    popularity: Array,
-    users_of: CSR,
-    histories: CSR,
-    user_bundles: CSR,
-    places: Array,
-    keys: Array,
-    sums: Array,
+    own: Array, number: int, popularity: Array, users_of: CSR, histories: CSR, user_bundles: CSR, table: Table
 ) -> tuple[Array, Array]:
     """The users most like this one, each with the weight of their vote and of a random walk through them."""
-    weights = np.empty((len(own), 2), np.float32)
+    (_, keys, sums), weights = table, np.empty((len(own), 2), np.float32)
     for at in range(len(own)):
         users = max(popularity[own[at]], 1)
         weights[at, 0], weights[at, 1] = 1 / np.log2(2 + users), 1 / users
-    count = _hop(own, weights, users_of, places, keys, sums, 0, 0)
+    count = _hop(own, weights, users_of, table, 0, 0)
     likeness = np.zeros(count, np.float32)
     for at in range(count):
         user = keys[at, 0]
         if user != number and user_bundles.ends[user] > user_bundles.starts[user]:
-            likeness[at] = sums[at, 0] / np.sqrt(np.float32((histories.ends[user] - histories.starts[user]) * len(own)))
+            likeness[at] = sums[at, 0] / np.sqrt(np.float32((_degree(histories, user)) * len(own)))
     best = _largest(likeness, NEIGHBOURS)
     users, votes = np.empty(len(best), np.int32), np.empty((len(best), 2), np.float32)
     for at in range(len(best)):
         user = users[at] = keys[best[at], 0]
-        size = user_bundles.ends[user] - user_bundles.starts[user]
-        votes[at, 0], votes[at, 1] = (
-            likeness[best[at]] ** 2 / np.sqrt(size),
-            sums[best[at], 1] / size / len(own),
-        )
+        size = _degree(user_bundles, user)
+        votes[at, 0], votes[at, 1] = likeness[best[at]] ** 2 / np.sqrt(size), sums[best[at], 1] / size / len(own)
     return users, votes
 
 
@@ -147,56 +141,37 @@ def _walk(*arguments: Any) -> None:
     user_bundles, bundle_users, user_items = CSR(*lists[9:12]), CSR(*lists[12:15]), CSR(*lists[15:18])
     item_users, bundle_items, item_bundles = CSR(*lists[18:21]), CSR(*lists[21:24]), CSR(*lists[24:27])
     room = 4 * HOP_BUDGET + candidates.shape[1]
-    places, keys, sums = (
-        np.zeros(SLOTS, np.uint16),
-        np.empty((room, 2), np.int32),
-        np.empty((room, len(SIGNALS)), np.float32),
-    )
+    places, keys = np.zeros(SLOTS, np.uint16), np.empty((room, 2), np.int32)
+    sums = np.empty((room, len(SIGNALS)), np.float32)
+    table = places, keys, sums
     taken, open_values = np.empty(room, np.bool_), np.empty(room, np.float32)
     for user in range(thread, len(numbers), threads):
         bundles, items = _spaced(own_bundles, user), _spaced(own_items, user)
         by_bundles = _neighbours(
-            bundles,
-            numbers[user],
-            bundle_popularity,
-            bundle_users,
-            user_bundles,
-            user_bundles,
-            places,
-            keys,
-            sums,
+            bundles, numbers[user], bundle_popularity, bundle_users, user_bundles, user_bundles, table
         )
-        by_items = _neighbours(
-            items, numbers[user], item_popularity, item_users, user_items, user_bundles, places, keys, sums
-        )
+        by_items = _neighbours(items, numbers[user], item_popularity, item_users, user_items, user_bundles, table)
 
         shares = np.empty((len(bundles), 1), np.float32)
         for at in range(len(bundles)):
-            shares[at, 0] = 1 / np.sqrt(max(bundle_items.ends[bundles[at]] - bundle_items.starts[bundles[at]], 1))
-        count = _hop(bundles, shares, bundle_items, places, keys, sums, 0, 0)
+            shares[at, 0] = 1 / np.sqrt(max(_degree(bundle_items, bundles[at]), 1))
+        count = _hop(bundles, shares, bundle_items, table, 0, 0)
         strongest = _largest(sums[:count, 0].copy(), MOST_ROWS)
         contents, amounts = np.empty(len(strongest), np.int32), np.empty(len(strongest), np.float32)
         for at in range(len(strongest)):
             contents[at], amounts[at] = keys[strongest[at], 0], sums[strongest[at], 0]
 
-        count = _hop(by_bundles[0], by_bundles[1], user_bundles, places, keys, sums, 0, BUNDLE_VOTES)
-        count = _hop(by_items[0], by_items[1][:, :1].copy(), user_bundles, places, keys, sums, count, ITEM_VOTES)
+        count = _hop(by_bundles[0], by_bundles[1], user_bundles, table, 0, BUNDLE_VOTES)
+        count = _hop(by_items[0], by_items[1][:, :1].copy(), user_bundles, table, count, ITEM_VOTES)
         owned = _rarity(items, np.ones(len(items), np.float32), item_bundles, len(allowed))
-        count = _hop(items, owned, item_bundles, places, keys, sums, count, OVERLAP)
+        count = _hop(items, owned, item_bundles, table, count, OVERLAP)
         count = _hop(
-            contents,
-            _rarity(contents, amounts, item_bundles, len(allowed)),
-            item_bundles,
-            places,
-            keys,
-            sums,
-            count,
-            CONTENTS,
+            contents, _rarity(contents, amounts, item_bundles, len(allowed)), item_bundles, table, count, CONTENTS
         )
 
         for at in range(count):
             bundle = keys[at, 0]
-            size = np.float32(1 / np.sqrt(max(bundle_items.ends[bundle] - bundle_items.starts[bundle], 1)))
+            size = np.float32(1 / np.sqrt(max(_degree(bundle_items, bundle), 1)))
             sums[at, OVERLAP] *= size
             sums[at, CONTENTS] *= size
             known = contains(own_bundles.values, own_bundles.starts[user], own_bundles.ends[user], bundle)

@@ -67,11 +67,7 @@ class OutputFile(NamedTuple):
         return True
 
     def check_replaceable(self, own_columns: re.Pattern[str] = _OWN_COLUMNS) -> None:
-        if self.location.exists() and not self.location.is_file():
-            raise InputError(f"{self.location} is a folder. Choose another name.")
-        holds_data = self.location.exists() and not self.location.is_empty()
-        if holds_data and not own_columns.fullmatch(" ".join(self.column_names())):
-            raise InputError(f"{self.location} exists and is not an earlier output. Choose another name, or remove it.")
+        self.location.check_replaceable("output", lambda: own_columns.fullmatch(" ".join(self.column_names())))
 
     def write(self, tables: Iterator[pa.Table]) -> int:
         tables = map(_safe_in_spreadsheets, tables) if self.delimiter else tables

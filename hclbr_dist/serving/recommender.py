@@ -177,9 +177,8 @@ class Recommender:
 
     def for_table(self, users: pa.Table, pool: CandidatePool, options: RecommendOptions) -> pa.Table:
         tables = []
-        for rows in users.combine_chunks().to_batches(USERS_PER_TABLE) or [
-            pa.RecordBatch.from_pylist([], users.schema)
-        ]:
+        batches = users.combine_chunks().to_batches(USERS_PER_TABLE)
+        for rows in batches or [pa.RecordBatch.from_pylist([], users.schema)]:
             numbers = self.catalogue.numbers("user", text_ids(rows, "user"))
             audience = pool.state.known_users(numbers)
             if (new := numbers == UNKNOWN).any():
@@ -202,16 +201,8 @@ class Recommender:
             everything = self._pool(state, np.ones_like(pool.allowed), kind, options.device, pool.is_indexed)
             chances = scorer.probabilities(ranking, everything, audience, filtered)
             profits, prices = (catalogue.values(kind, name) for name in ("profit", "price"))
-            offer = choose_offer(
-                ranking.products,
-                chances,
-                profits,
-                prices,
-                options.k,
-                options.beta,
-                options.budget,
-                options.min_probability,
-            )
+            strategy = options.k, options.beta, options.budget, options.min_probability
+            offer = choose_offer(ranking.products, chances, profits, prices, *strategy)
             users, ranks = np.nonzero(offer.places != NOTHING)
             places, scores = offer.places[users, ranks], offer.values[users, ranks]
             more["probability"] = chances[users, places]
@@ -240,10 +231,7 @@ class Recommender:
         self, catalogue: Catalogue, added: dict[str, np.ndarray], reasons: tuple[CSR, CSR], bundles: np.ndarray
     ) -> dict[str, Any]:
         def names(kind: str, numbers: np.ndarray) -> pa.Array:
-            ids, titles = (
-                catalogue.ids_of(kind, numbers).cast(pa.string()),
-                catalogue.column(kind, "title"),
-            )
+            ids, titles = catalogue.ids_of(kind, numbers).cast(pa.string()), catalogue.column(kind, "title")
             return ids if titles is None else pc.coalesce(titles.take(numbers).cast(pa.string()), ids)
 
         titles = catalogue.column("bundle", "title")

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from data_prep.dataset import KINDS, share
 from hclbr_common.errors import Damaged, InputError
-from hclbr_common.progress import say
 from hclbr_common.storage import Location
 from hclbr_dist.distributed.parameters import Parameters
 from hclbr_dist.distributed.process_group import ProcessGroup
@@ -108,8 +107,8 @@ class Checkpoints:
             read_parameters(self.folder / name, parameters, with_optimiser)
         except (Damaged, KeyError) as error:
             problem = str(error)
-        if (problem := max(self._group.all_gather(problem))) and self._group.is_leader:
-            say(f"{name} is skipped: {problem}")
+        if problem := max(self._group.all_gather(problem)):
+            self._group.say(f"{name} is skipped: {problem}")
         return problem
 
     def written(self) -> list[str]:
@@ -126,7 +125,7 @@ class Checkpoints:
             try:
                 states[name] = LoopState(**Arrays(self.folder / name).facts)
             except (Damaged, TypeError):
-                say(f"{name} is skipped: its {INDEX} is damaged.")
+                self._group.say(f"{name} is skipped: its {INDEX} is damaged.")
         states = self._group.broadcast_object(states)
         self._kept = {name: state.best for name, state in states.items()}
         for name, state in reversed(states.items()):

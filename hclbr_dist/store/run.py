@@ -70,11 +70,7 @@ class Run:
     def start(
         cls, location: Location, dataset: Dataset, asked: Config, settled: Config, earlier: "Run | None"
     ) -> "Run":
-        first = {
-            "format": FORMAT,
-            "id": uuid.uuid4().hex[:12],
-            "asked": asked.values(),
-        }
+        first = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "asked": asked.values()}
         source = {name: dataset.manifest[name] for name in ("fingerprint", "attribute_fingerprint", "counts")}
         source["location"] = str(dataset.location)
         record = (earlier.record if earlier else first) | {

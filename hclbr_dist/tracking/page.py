@@ -8,11 +8,10 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from hclbr_common.errors import InputError
 from hclbr_common.storage import Location, PathLike
-from hclbr_common.text import cell_text
 from hclbr_dist.evaluation.comparison import Comparison
 from hclbr_dist.evaluation.scoring import BAND_NAMES
+from hclbr_dist.text import cell_text
 
 _TITLE = "<title>Run comparison</title>"
 _STYLE = """
@@ -85,18 +84,13 @@ def _table(title: str, rows: list[list[Any]]) -> str:
     return f"<h2>{escape(title)}</h2><section><table>{lines}</table></section>"
 
 
-def _check_replaceable(file: Location) -> None:
-    if file.exists() and not file.is_file():
-        raise InputError(f"{file} is a folder. Choose another name.")
-    if file.exists():
-        with file.open() as stream:
-            head = stream.read(1000)
-        if head and not (head.startswith(b"<!doctype html>") and _TITLE.encode() in head):
-            raise InputError(f"{file} exists and is not an earlier comparison. Choose another name, or remove it.")
+def _is_own(file: Location) -> bool:
+    with file.open() as stream:
+        return (head := stream.read(1000)).startswith(b"<!doctype html>") and _TITLE.encode() in head
 
 
 def write_page(comparison: Comparison, file: PathLike) -> None:
-    _check_replaceable(Location.of(file))
+    (page := Location.of(file)).check_replaceable("comparison", lambda: _is_own(page))
     keys = (
         f'<span class="key"><span style="color:{_colour(run)}">■</span> {escape(name)}</span>'
         for run, name in enumerate(comparison.names)
@@ -113,5 +107,5 @@ def write_page(comparison: Comparison, file: PathLike) -> None:
         *(_table(title, rows) for title, rows in comparison.tables().items()),
         f'<h2>Charts</h2><p>{" ".join(keys)}</p><div class="charts">{"".join(charts)}</div></html>',
     ]
-    with Location.of(file).replace() as stream:
+    with page.replace() as stream:
         stream.write("\n".join(parts).encode())

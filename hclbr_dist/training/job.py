@@ -17,7 +17,7 @@ from hclbr_common.tasks import core_count
 from hclbr_dist.config import Config
 from hclbr_dist.store.run import Run
 from hclbr_dist.training.defaults import settle
-from hclbr_dist.training.sizing import check_fits, edge_counts
+from hclbr_dist.training.sizing import check_fits, sizes_of
 
 
 class Placement(NamedTuple):
@@ -96,9 +96,7 @@ def run_job(dataset: Dataset, where: PathLike, asked: Config, launcher: Launcher
     config = _continuing(asked, earlier)
     placement = launcher.place(config)
     config = placement.applied_to(settle(config, dataset, placement.workers))
-    check_fits(
-        dataset.counts, edge_counts(dataset), config, placement.workers, placement.host_bytes, placement.device_bytes
-    )
+    check_fits(sizes_of(dataset, config), config, placement.workers, placement.host_bytes, placement.device_bytes)
     with locked(location):
         earlier = Run.earlier(location, dataset, asked)
         if earlier and earlier.is_finished_at(asked):

@@ -11,7 +11,7 @@ from data_prep.dataset import SERVING, TRAINING, Dataset, Split
 from data_prep.options import ENOUGH_USERS
 from hclbr_common.checksums import write_checked
 from hclbr_common.errors import Diverged, InputError, Pruned
-from hclbr_common.progress import Progress, say
+from hclbr_common.progress import Progress
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.evaluation import metrics
 from hclbr_dist.evaluation.choosing import choose
@@ -21,7 +21,7 @@ from hclbr_dist.evaluation.seen import Inherited
 from hclbr_dist.graph.inference import Inference
 from hclbr_dist.graph.shards import Shard
 from hclbr_dist.models.replica import Replica
-from hclbr_dist.models.vocabulary import VOCABULARY, Vocabulary
+from hclbr_dist.models.vocabulary import Vocabulary
 from hclbr_dist.ops.memory import release_scratch
 from hclbr_dist.ops.similarity import has_fast_bfloat16
 from hclbr_dist.ranking.catalogue import write_catalogue
@@ -34,7 +34,7 @@ from hclbr_dist.tracking.phases import Phases
 from hclbr_dist.tracking.wandb_run import Tracker
 from hclbr_dist.training.loop import RATE_CUT, STEPS_PER_ROUND, Listener, Loop
 from hclbr_dist.training.snapshots import write_snapshot
-from hclbr_dist.training.stepper import Stepper, shard_for
+from hclbr_dist.training.stepper import Stepper
 from hclbr_dist.training.warm_start import earlier_run, start_from
 
 # The refit sees this share of the pairs that the best tables saw, and a whole pass if that is short.
@@ -88,9 +88,13 @@ class _Pipeline:
         if not validation.scored:
             raise InputError(f"No validation user of {dataset.location} was drawn. Raise validation_users.")
         if validation.scored < ENOUGH_USERS and not seen:
-            self._say(f"Only {validation.scored} users have validation pairs, so what they choose is partly chance.")
+            self.group.say(
+                f"Only {validation.scored} users have validation pairs, so what they choose is partly chance."
+            )
         with self.phases("loading"):
-            replica = Replica(dataset, config, group, self._vocabulary()) if config.has_embeddings else None
+            folders = [self.job.location, self.model]
+            vocabulary = Vocabulary.kept_in(folders, bool(self.checkpoints.written()), dataset, config, group.is_leader)
+            replica = Replica(dataset, config, group, vocabulary) if config.has_embeddings else None
         inference = self._train(replica, validation) if replica else None
         with self.phases("evaluation"):
             write_catalogue(self.model, dataset, config, group)
@@ -129,28 +133,14 @@ class _Pipeline:
         self.earlier_scorer = inherited.scorer
         return inherited
 
-    def _say(self, message: str) -> None:
-        if self.group.is_leader:
-            say(message)
-
-    def _vocabulary(self) -> Vocabulary | None:
-        """A resumed run keeps the one that its checkpoints were made with."""
-        place, vocabulary = self.job.location, Vocabulary.fit(self.dataset, self.config)
-        if self.checkpoints.written():
-            vocabulary = Vocabulary.stored_in(place, needed=vocabulary is not None)
-        if vocabulary and self.group.is_leader:
-            for folder in (place, self.model):
-                write_checked(folder / VOCABULARY, asdict(vocabulary))
-        return vocabulary
-
     def _shard(self, replica: Replica, splits: tuple[Split, ...]) -> Shard:
         with self.phases("loading"):
-            return shard_for(replica, self.dataset, splits, self.group)
+            return Shard.for_model(replica.model, self.dataset, splits, self.group)
 
     def _hear(self, row: dict[str, float]) -> None:
         self.tracker.log(row)
         if (score := row.get(f"validation/{metrics.DECIDING}")) is not None:
-            self._say(f"Step {row['step']:,}, epoch {row['epoch']:.2f}: validation {metrics.DECIDING} {score:.4f}")
+            self.group.say(f"Step {row['step']:,}, epoch {row['epoch']:.2f}: validation {metrics.DECIDING} {score:.4f}")
         if self.listener:
             self.listener(row)
 
@@ -160,7 +150,7 @@ class _Pipeline:
         with self.phases("loading"):
             if restored := checkpoints.restore(replica):
                 self.state = restored
-                self._say(f"Resuming from step {restored.step:,}")
+                self.group.say(f"Resuming from step {restored.step:,}")
                 self.tracker.resume(restored.history)
                 if self.listener:
                     for row in restored.history:
@@ -184,7 +174,7 @@ class _Pipeline:
 
     def _evaluate(self, validation: HeldOut, test: HeldOut) -> dict[str, Any]:
         group, state = self.group, State(self.model, "evaluation", self.config)
-        self._say("Fitting the reranker and scoring" if self.config.rerank else "Scoring")
+        self.group.say("Fitting the reranker and scoring" if self.config.rerank else "Scoring")
         with self.phases("reranker" if self.config.rerank else "evaluation"):
             scorer, lists, choices = choose(state, validation, group, self.earlier_scorer)
         with self.phases("evaluation"):

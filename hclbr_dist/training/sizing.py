@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from data_prep.dataset import RELATIONS, Dataset, undirected
+from data_prep.dataset import KINDS, RELATIONS, Dataset, undirected
 from hclbr_common.errors import InputError
 from hclbr_dist.config import Config
-from hclbr_dist.models.base import build_model
+from hclbr_dist.models.base import Model, build_model
+from hclbr_dist.models.content import attribute_bytes
 
 # Python, torch, DGL and the buffers of a step, slabs and the reranker's examples.
 FIXED_BYTES = 1_100_000_000
@@ -15,50 +16,51 @@ DEVICE_BYTES = 2_000_000_000
 MOST_WORKERS_SUGGESTED = 4096
 
 
-def edge_counts(dataset: Dataset) -> dict[str, int]:
-    return {relation: dataset.edge_count(relation) for relation in RELATIONS}
+def sizes_of(dataset: Dataset, config: Config) -> dict[str, int]:
+    """The nodes of each kind, the edges of each relation, and the bytes of the attributes that will be encoded."""
+    attributes = attribute_bytes(dataset) if config.has_embeddings and config.features == "auto" else 0
+    return (
+        dataset.counts | {relation: dataset.edge_count(relation) for relation in RELATIONS} | {"attributes": attributes}
+    )
 
 
-def worker_bytes(counts: Mapping[str, int], edges: Mapping[str, int], config: Config, workers: int) -> dict[str, float]:
+def worker_bytes(sizes: Mapping[str, int], model: Model | None, config: Config, workers: int) -> dict[str, float]:
     """A worker's peak, by part. `tables`, `vectors` and `device` are on its device, and the rest on its host."""
-    model = build_model(config) if config.has_embeddings else None
     hops = [hop for view in (model.views.values() if model else ()) for hop in view]
     relations = {"user_bundle"} | (model.relations if model else set())
-    nodes, row = sum(counts.values()), 4 * config.embedding_size * config.has_embeddings
+    nodes, row = sum(sizes[kind] for kind in KINDS), 4 * config.embedding_size * config.has_embeddings
     shares, graph_count = 1 if config.plan == "full" else workers, len(set(map(undirected, relations)))
-    listed = sum(edges[undirected(relation)] for relation in relations)
+    listed = sum(sizes[undirected(relation)] for relation in relations)
     # The full plan also keeps the graphs less their dropped edges; replicated tables, a gradient and two moments.
     graphs = 4 * (listed + graph_count * nodes) * (2 if config.plan == "full" else 1 / shares) + 4 * graph_count * nodes
-    tables = nodes * (row + 8) / workers if config.tables == "sharded" else nodes * row * (4 + (workers > 1))
+    # The encoder's output and its sum with the tables take three more, with their gradients.
+    copies = 4 + (workers > 1) + 3 * bool(sizes["attributes"])
+    tables = nodes * (row + 8) / workers if config.tables == "sharded" else nodes * row * copies
     # Inference holds the bundles in each view beside the items' rows, and with more layers, two layers of all nodes.
     deepest = max((len(hop.weights) for hop in hops), default=0)
-    in_views = counts["item"] + counts["bundle"] * (len(model.views) if model else 0)
+    in_views = sizes["item"] * (1 + bool(sizes["attributes"])) + sizes["bundle"] * (len(model.views) if model else 0)
     passing = max(in_views, nodes * (deepest - 1) * 2) * row / shares
     # On a GPU, the full plan keeps each layer's edges both ways with their weights, and passes over whole tables.
     resident = sum(
-        len(hop.weights) * (24 * sum(edges[undirected(r)] for r in hop.relations) + 4 * nodes * row) for hop in hops
+        len(hop.weights) * (24 * sum(sizes[undirected(r)] for r in hop.relations) + 4 * nodes * row) for hop in hops
     )
     return {
         "device": DEVICE_BYTES + resident * (config.plan == "full") if config.device == "cuda" else 0,
         "fixed": FIXED_BYTES,
-        "graphs": graphs,
+        "graphs": graphs + sizes["attributes"] / (workers if config.tables == "sharded" else 1),
         "tables": tables,
-        "vectors": (len(model.embedding_names()) if model else 0) * row * counts["bundle"] + passing,
+        "vectors": (len(model.embedding_names()) if model else 0) * row * sizes["bundle"] + passing,
     }
 
 
 def check_fits(
-    counts: Mapping[str, int],
-    edges: Mapping[str, int],
-    config: Config,
-    workers: int,
-    host_bytes: float,
-    device_bytes: float | None,
+    sizes: Mapping[str, int], config: Config, workers: int, host_bytes: float, device_bytes: float | None
 ) -> None:
     """`host_bytes` is one worker's share of its machine; `device_bytes` its GPU's memory, if it has one."""
+    model = build_model(config) if config.has_embeddings else None
 
     def shortfall(config: Config, workers: int) -> tuple[float, float] | None:
-        parts = worker_bytes(counts, edges, config, workers)
+        parts = worker_bytes(sizes, model, config, workers)
         on_device = parts["tables"] + parts["vectors"] + parts["device"] if device_bytes else 0
         needs = ((sum(parts.values()) - on_device, host_bytes), (on_device, device_bytes or 0))
         return next(((need, have) for need, have in needs if need > have), None)

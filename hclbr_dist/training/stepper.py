@@ -2,14 +2,14 @@
 
 import gc
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.cuda import make_graphed_callables
 
-from data_prep.dataset import TRAINING, Dataset, Split
+from data_prep.dataset import TRAINING, Dataset
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.batches import Batches
@@ -84,6 +84,7 @@ class Stepper:
     def take(self, steps: range, pairs_seen: int, rate: float) -> Tensor:
         """Take some steps, counted from 0, without waiting for the device. Returns their mean loss terms."""
         assert self.config.weight_decay is not None
+        self.replica.model.train()
         history = []
         for number, step in zip(steps, self.planned(steps, pairs_seen), strict=True):
             history.append(self.differentiate(step))
@@ -99,13 +100,8 @@ class Stepper:
         return dict(zip(self.loss_names, means.tolist(), strict=True))
 
 
-def shard_for(replica: Replica, dataset: Dataset, splits: Sequence[Split], group: ProcessGroup) -> Shard:
-    model = replica.model
-    return Shard(dataset, splits, group if model.config.plan == "sampled" else group.alone(), model.relations)
-
-
 def untrained(dataset: Dataset, config: Config, group: ProcessGroup) -> Stepper:
     """A worker's training graphs and first parameters, ready to take steps outside a run."""
     replica = Replica(dataset, config, group, Vocabulary.fit(dataset, config))
     replica.tables.initialise(config.seed)
-    return Stepper(shard_for(replica, dataset, TRAINING, group), replica, config, group)
+    return Stepper(Shard.for_model(replica.model, dataset, TRAINING, group), replica, config, group)
