@@ -24,10 +24,10 @@ def multicbr(bench: Bench) -> Figures:
 
 
 def features(bench: Bench) -> Figures:
-    """Validation NDCG@20 with and without the content encoder, for ten seeds."""
+    """Validation NDCG@20 with and without the content encoder, for six seeds."""
     for name in DESCRIBED:
         for setting in ("features=off", "features=auto"):
-            runs = [run[1] for run in bench.train_all((name, setting, "refit=false", f"seed={s}") for s in range(10))]
+            runs = [run[1] for run in bench.train_all((name, setting, "refit=false", f"seed={s}") for s in range(6))]
             scores = {
                 "served": [run["validation"]["ndcg@20"] for run in runs],
                 "embeddings": [max(row["validation/ndcg@20"] for row in run["history"]) for run in runs],

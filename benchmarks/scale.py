@@ -19,13 +19,16 @@ from hclbr_dist.graph.inference import Inference
 
 def step_growth(bench: Bench) -> Figures:
     """A step on the reference catalogue, and on one a tenth its size."""
-    times = {name: 1e3 * Trainer.of(bench.dataset(name)).step_seconds(150, 20) for name in ("tenth", "reference")}
+    times = {
+        name: 1e3 * Trainer.of(bench.dataset(name), features="off").step_seconds(150, 20)
+        for name in ("tenth", "reference")
+    }
     yield {"step_ms": times, "ratio": times["reference"] / times["tenth"]}
 
 
 def planning(bench: Bench) -> Figures:
     """Pairs a second that one thread can sample and plan on the reference catalogue."""
-    yield {"pairs_per_second": Trainer.of(bench.dataset("reference")).planned_pairs_per_second()}
+    yield {"pairs_per_second": Trainer.of(bench.dataset("reference"), features="off").planned_pairs_per_second()}
 
 
 def against_stock_recipe(dataset: Dataset, trainer: Trainer) -> dict[str, float]:
@@ -38,7 +41,7 @@ def against_stock_recipe(dataset: Dataset, trainer: Trainer) -> dict[str, float]
 
 def stock_recipe(bench: Bench) -> Figures:
     """Pairs a second beside DGL's stock recipe, with equal batch, fan-outs and cores."""
-    yield against_stock_recipe(dataset := bench.dataset("43M"), Trainer.of(dataset))
+    yield against_stock_recipe(dataset := bench.dataset("43M"), Trainer.of(dataset, features="off"))
 
 
 def _peak_bytes() -> int:
@@ -55,7 +58,7 @@ def _worker(rank: int, size: int, small: str, large: str, steps: int, folder: st
     group = ProcessGroup.joined(torch.device("cpu"))
     # An idle worker is one that has loaded its libraries and kernels.
     Trainer.of(Dataset.open(small), group, plan="sampled", batch_size=8).step_seconds(1, 1)
-    idle, trainer = _peak_bytes(), Trainer.of(Dataset.open(large), group)
+    idle, trainer = _peak_bytes(), Trainer.of(Dataset.open(large), group, features="off")
     rate = trainer.stepper.pairs_per_step / trainer.step_seconds(steps, 10)
     figures = {"pairs_per_second": rate, "idle_gb": idle / 1e9}
     figures["gb_above_idle_in_steps"] = max(group.all_gather(_peak_bytes() - idle)) / 1e9

@@ -49,6 +49,7 @@ def environment(values: dict[str, str], overriding: bool = False) -> Iterator[No
 class MethodCall:
     """A task on an object that is slow to set up. A cluster's process keeps its copy from one task to the next."""
 
+    # It has a `key` that no other has.
     owner: Any
     method: str
     arguments: tuple[Any, ...] = ()

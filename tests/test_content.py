@@ -1,8 +1,10 @@
 """The content encoder, and products that have nothing but attributes."""
 
+import pickle
 import shutil
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -10,9 +12,10 @@ import torch
 
 import hclbr_dist as api
 from data_prep.dataset import KINDS
+from data_prep.reading.attributes import bin_edges
 from hclbr_dist import Config, InputError, Recommender
 from hclbr_dist.distributed.process_group import ProcessGroup
-from hclbr_dist.models.content import INPUT_SCALE
+from hclbr_dist.models.content import INPUT_SCALE, attribute_bytes
 from hclbr_dist.models.vocabulary import Vocabulary
 from tests.helpers import QUICK, attributes, ids, prepared, random_tables, write_source
 from tests.steps import assert_matches_the_equations
@@ -64,15 +67,16 @@ def test_they_do_on_a_device_too(described, device, layout):
 
 
 def test_the_vocabulary_holds_what_nodes_share_and_nothing_that_singles_out_a_user(tmp_path):
-    users = [[f"u{n}", f"ann{n % 15}@mail.example", "north" if n < 12 else f"village {n}", 20 + n] for n in range(30)]
+    users = [[f"u{n}", f"ann{n % 15}@mail.example", "north" if n < 12 else f"village {n}", n**3] for n in range(30)]
     items = [[f"i{n}", f"Café-set {n}", "红茶", "Tea|Gift" if n % 2 else "Tea", 0.5 * n, n] for n in range(20)]
     tables = {
-        "users": [["user_id", "email", "region", "age"], *users],
+        "users": [["user_id", "email", "region", "phone"], *users],
         "items": [["item_id", "title", "name", "tags", "price", "profit"], *items],
     }
     dataset = prepared(tmp_path, random_tables(0) | tables)
     tokens = set((vocabulary := Vocabulary.fit(dataset, Config())).tokens)
     assert {token for token in tokens if token.startswith("user.")} == {"user.region=north"}
+    assert not {n**3 for n in range(30)} & set(bin_edges(np.arange(30.0) ** 3, 16)) and bin_edges(np.ones(9), 4) == []
     assert {"café", "set", "tea", "gift", "item.name=红茶"} <= tokens and not any("profit" in t for t in tokens)
     new = pa.record_batch({"title": ["CAFÉ, unheard-of", None], "price": [0.1, None], "colour": ["red", "red"]})
     found = vocabulary.tokens_of("item", new)
@@ -97,11 +101,44 @@ def test_a_vector_may_be_any_list_of_numbers(tmp_path, type_):
 
 
 @pytest.mark.parametrize(
-    ("spelt", "cause"), [("[1, 2, 3]", "2 numbers and some 3"), ("[1 ... 2]", "in full"), ("[1, nan]", "has a gap")]
+    ("spelt", "cause"), [("[1, 2, 3]", "2 numbers and 3"), ("[1 ... 2]", "in full"), ("[1, nan]", "has a gap")]
 )
 def test_a_broken_vector_is_refused(tmp_path, spelt, cause):
     with pytest.raises(InputError, match=cause):
         prepared(tmp_path, random_tables(0) | {"items": [["item_id", "vector"], ["i1", "[1, 2]"], ["i2", spelt]]})
+
+
+@pytest.mark.parametrize("cells", [["[draft]", "aav"], ["1 2", "5"]])
+def test_another_column_of_that_name_stays_text(tmp_path, cells):
+    items = [["item_id", "vector"], *zip(("i1", "i2"), cells, strict=True)]
+    assert attributes(prepared(tmp_path, random_tables(0) | {"items": items}), "item")["i1"] == {"vector": cells[0]}
+
+
+def test_new_items_from_the_same_table_are_read_as_training_read_them(tmp_path):
+    count, source = 200, write_source(tmp_path / "source", **random_tables(0))
+    items = pd.DataFrame(
+        {
+            "item_id": [f"i{n}" for n in range(count)],
+            "weight": np.float32(np.arange(count) % 8 / 10),
+            "tags": [["a", "b"]] * count,
+            "lasts": pd.to_timedelta(np.arange(count) % 3, "D"),
+            "Unnamed: 0": range(count),
+        }
+    )
+    items.to_parquet(source / "items.parquet")
+    api.train(
+        (dataset := api.prepare(source, tmp_path / "data")).location, tmp_path / "run", **QUICK | {"max_steps": 2}
+    )
+    (model := Recommender.load(tmp_path / "run")).add_bundles(
+        {"kit": ["7.0"]}, items=items.assign(item_id=range(count))
+    )
+    model = pickle.loads(pickle.dumps(model))
+    (stored,), encoder = dataset.attribute_batches("item"), model.state.model.encoder
+    trained = encoder.of_rows("item", stored.take(model.catalogue.numbers("item", list(items["item_id"]))))
+    assert torch.equal(model.state._fold_in.added["item"], trained) and trained.any()
+    assert model.state.links.bundle_item.row(dataset.counts["bundle"]).tolist() == [count + 7]
+    tokens = len(encoder.vocabulary.tokens_of("item", stored).values)
+    assert attribute_bytes(dataset, Config()) == pytest.approx(4 * (count + tokens), abs=1)
 
 
 def paint_shop(bundle_count=60):

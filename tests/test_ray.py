@@ -152,7 +152,7 @@ from hclbr_common.tasks import MethodCall
 from hclbr_dist.cluster.tasks import on_ray
 
 class Owner:
-    calls = 0
+    key, calls = "one", 0
     def call(self):
         self.calls += 1
         return self.calls
@@ -220,7 +220,7 @@ class Reports(ray.train.UserCallback):
         with open(f"{folder}/reports", "a") as file:
             print(json.dumps(metrics), file=file)
 
-ray.train.RunConfig = functools.partial(ray.train.RunConfig, callbacks=[Reports()])
+ray.train.RunConfig.__init__ = functools.partialmethod(ray.train.RunConfig.__init__, callbacks=[Reports()])
 
 def train(name):
     before = dict(os.environ)

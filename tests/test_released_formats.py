@@ -9,6 +9,7 @@ import pytest
 import hclbr_dist as api
 from data_prep.dataset import Dataset
 from hclbr_dist import InputError, Recommender
+from hclbr_dist.evaluation import choosing
 from hclbr_dist.store.run import Run
 from tests.helpers import ROOT, all_edges, flip_bit, served_tables
 
@@ -54,7 +55,9 @@ def test_a_finished_run_is_continued(stored, answers):
     assert len(Recommender.load(stored / "finished").recommend("u1")) == 20
 
 
-def test_a_warm_start_from_it_is_the_one_that_the_release_made(stored, answers):
+def test_a_warm_start_from_it_is_the_one_that_the_release_made(stored, answers, monkeypatch):
+    # The release fitted the weights for bundles with no buyer on however few.
+    monkeypatch.setattr(choosing, "ENOUGH_LAUNCHES", 0)
     settings = answers["settings"] | {"init_from": stored / "finished"}
     again = api.train(stored / "later", stored / "again", **settings, features="off")
     encoded = api.train(stored / "later", stored / "encoded", **settings)

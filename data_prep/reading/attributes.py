@@ -50,3 +50,10 @@ def attribute_numbers(column: pa.Array) -> np.ndarray:
     text = attribute_text(column)
     numeric = pc.if_else(pc.match_substring_regex(text, r"^-?\d+([.,]\d+)?(e[-+]\d\d?)?$"), text, None)
     return pc.replace_substring(numeric, ",", ".").cast(pa.float64()).to_numpy(zero_copy_only=False)
+
+
+def bin_edges(numbers: np.ndarray, bins: int) -> list[float]:
+    """Between bins of equal count. Edges are stored, so each is a mean of many values, and no one person's."""
+    ordered = np.sort(numbers[np.isfinite(numbers)])
+    middles = np.clip(len(ordered) * np.arange(1, bins) // bins, 5, len(ordered) - 5) if len(ordered) >= 10 else ()
+    return sorted({float(ordered[at] + (ordered[at - 5 : at + 5] - ordered[at]).mean()) for at in middles})

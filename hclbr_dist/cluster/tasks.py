@@ -36,17 +36,17 @@ def on_ray(shared: Sequence[Location], gpus: int = 0) -> Map:
     if not (nodes := [node.resources for node in node_types() if node.resources.get("GPU", 0) >= gpus]):
         raise InputError("--device is cuda, but the cluster has no GPU. Leave it out.")
     cores = max(1, min(MOST_THREADS, max(int(node.get("CPU", 0) / (node["GPU"] if gpus else 1)) for node in nodes)))
-    owners: dict[int, Any] = {}
+    owners: dict[str, Any] = {}
 
     # Ray unpickles this function, and `owners` with it, once in a process. It would end one after each GPU task.
     @ray.remote(num_gpus=gpus, max_calls=0)
-    def call(task: Callable[[], Any], owner_id: int) -> Any:
+    def call(task: Callable[[], Any]) -> Any:
         try:
             for place in shared:
                 if place.is_local and not place.exists():
                     raise InputError(f"Not every node can see {place.parent}. Put it on shared storage, or on S3.")
             if isinstance(task, MethodCall):
-                task.owner = owners.setdefault(owner_id, task.owner)
+                task.owner = owners.setdefault(task.owner.key, task.owner)
             return task()
         except InputError as error:
             return error
@@ -67,7 +67,7 @@ def _in_order(remote: Any, tasks: Sequence[Callable[[], Any]]) -> Iterator[Any]:
 
     try:
         for task in tasks:
-            pending.append(remote.remote(task, id(getattr(task, "owner", None))))
+            pending.append(remote.remote(task))
             if len(pending) >= TASKS_AHEAD:
                 yield finished()
         while pending:

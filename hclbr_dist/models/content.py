@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from data_prep.dataset import KINDS, Dataset
 from hclbr_common.sets import among
+from hclbr_dist.config import Config
 from hclbr_dist.distributed.ownership import Ownership
 from hclbr_dist.models.vocabulary import Vocabulary
 from hclbr_dist.ops.aggregate import AnyBlock, aggregate, placed
@@ -73,10 +74,15 @@ def attributes_of(dataset: Dataset, kind: str, numbers: np.ndarray) -> pa.Record
     return rows.take(pc.index_in(numbers, rows["number"].cast(pa.int64())))
 
 
-def attribute_bytes(dataset: Dataset) -> int:
-    """About what all nodes' `Attributes` take while they are read: no more than the columns that they come from."""
-    samples = {kind: next(dataset.attribute_batches(kind), None) for kind in KINDS}
-    return sum(dataset.counts[kind] * rows.nbytes // len(rows) for kind, rows in samples.items() if rows is not None)
+def attribute_bytes(dataset: Dataset, config: Config) -> int:
+    """What all nodes' `Attributes` take, judged from a sample."""
+    vocabulary, total = Vocabulary.fit(dataset, config), 0
+    for kind in KINDS:
+        if vocabulary and (rows := next(dataset.attribute_batches(kind), None)) is not None:
+            tokens = len(vocabulary.tokens_of(kind, rows[:1000]).values) / len(rows[:1000])
+            width = len(vocabulary.vectors[kind]["mean"]) if kind in vocabulary.vectors else 0
+            total += int(dataset.counts[kind] * (4 + 4 * tokens + 2 * width))
+    return total
 
 
 class ContentEncoder(nn.Module):

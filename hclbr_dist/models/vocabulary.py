@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_prep.dataset import Dataset
-from data_prep.reading.attributes import attribute_numbers, attribute_text
+from data_prep.reading.attributes import attribute_numbers, attribute_text, bin_edges
 from data_prep.reading.vectors import VECTOR, as_vectors
 from hclbr_common.checksums import read_checked, write_checked
 from hclbr_common.errors import Damaged, InputError
@@ -32,7 +32,7 @@ def _describe(kind: str, name: str, column: pa.Array) -> dict[str, Any]:
     text, numbers = attribute_text(column).drop_null(), attribute_numbers(column)
     numbers = numbers[np.isfinite(numbers)]
     if len(numbers) > 0.9 * len(text):
-        edges = np.unique(np.quantile(numbers, np.arange(1, QUANTILES) / QUANTILES, method="lower")).tolist()
+        edges = bin_edges(numbers, QUANTILES)
         # Whole numbers may be codes.
         return {"value": name != "price" and bool((numbers % 1 == 0).all()), "edges": edges, "words": False}
     is_prose = name == "title" or 2 * len(text.unique()) > len(text) or any("|" in v for v in text[:100].to_pylist())
@@ -95,7 +95,7 @@ class Vocabulary:
 
     def _fit_vectors(self, kind: str, dataset: Dataset) -> None:
         for batch in dataset.attribute_batches(kind, [VECTOR]):
-            if len(given := batch[VECTOR].drop_null()):
+            if len(given := batch[VECTOR].drop_null()) >= FEWEST_NODES[kind]:
                 _, matrix = _matrix(kind, given, len(given[0]))
                 spread = float(np.sqrt(matrix.var(0, np.float64).sum())) or 1.0
                 self.vectors[kind] = {"mean": matrix.mean(0, np.float64).tolist(), "spread": spread}

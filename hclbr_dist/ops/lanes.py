@@ -28,8 +28,7 @@ def _record(width: int, element: str) -> np.dtype:
 
 def records(matrix: torch.Tensor, width: int | None = None) -> np.ndarray:
     """A contiguous float32 or bfloat16 matrix as kernels take it, without a copy."""
-    matrix = matrix.detach()
-    values = (matrix.view(torch.uint16) if matrix.dtype == torch.bfloat16 else matrix).numpy()
+    values = (matrix.view(torch.uint16) if matrix.dtype == torch.bfloat16 else matrix).numpy(force=True)
     return values.reshape(-1).view(_record(width or matrix.shape[1], values.dtype.str))
 
 

@@ -20,31 +20,34 @@ def has_kernels(device: torch.device) -> bool:
     return device.type in KERNEL_DEVICES
 
 
-def _aligned(raw: np.ndarray) -> np.ndarray:
-    return raw[-raw.ctypes.data % CACHE_LINE :][: len(raw) // CACHE_LINE * CACHE_LINE - CACHE_LINE]
+def _aligned_bytes(size: int) -> np.ndarray:
+    """Zeroed. NumPy asks for huge pages, which halve the cost of reading rows at random."""
+    raw = np.zeros(size + 3 * CACHE_LINE, np.uint8)
+    return raw[-raw.ctypes.data % CACHE_LINE :][: (size // CACHE_LINE + 1) * CACHE_LINE]
+
+
+def _matrix(raw: np.ndarray, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(raw).view(dtype).as_strided((rows, width), (width, 1)).detach()
 
 
 def zeros(rows: int, width: int, device: torch.device) -> Tensor:
-    """On a CPU, NumPy asks for huge pages, which halve the cost of reading rows at random."""
     if not has_kernels(device):
         return torch.zeros(rows, width, device=device)
-    raw = _aligned(np.zeros(4 * rows * width + 3 * CACHE_LINE, np.uint8))
-    return torch.from_numpy(raw).view(torch.float32)[: rows * width].view(rows, width).detach()
+    return _matrix(_aligned_bytes(4 * rows * width), rows, width, torch.float32)
 
 
 def scratch(rows: int, width: int, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
     """An unfilled matrix for one training step. On a CPU its memory is reused, so no page is faulted in twice."""
     if not has_kernels(device):
         return torch.empty(rows, width, dtype=dtype, device=device)
-    size = math.ceil(GROWTH ** math.ceil(math.log(rows * width * dtype.itemsize + 1, GROWTH))) + 3 * CACHE_LINE
-    idle = _idle_buffers[size]
+    size = math.ceil(GROWTH ** math.ceil(math.log(rows * width * dtype.itemsize + 1, GROWTH)))
     try:
-        raw = idle.pop()
+        raw = _idle_buffers[size].pop()
     except IndexError:
-        raw = np.empty(size, np.uint8)
+        raw = _aligned_bytes(size)
     # The view lives exactly as long as some tensor uses its memory.
-    weakref.finalize(view := _aligned(raw), idle.append, raw).atexit = False
-    return torch.from_numpy(view).view(dtype)[: rows * width].view(rows, width).detach()
+    weakref.finalize(view := raw[:], _idle_buffers[size].append, raw).atexit = False
+    return _matrix(view, rows, width, dtype)
 
 
 def release_scratch() -> None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_prep.dataset import Dataset
-from data_prep.reading.attributes import attribute_numbers, attribute_text
+from data_prep.reading.attributes import attribute_numbers, attribute_text, bin_edges
 
 QUANTILES = 4
 MOST_CATEGORIES = 40
@@ -31,7 +31,7 @@ class Bins:
         counts = pc.value_counts(attribute_text(column).drop_null())
         numbers = attribute_numbers(column)
         if len(counts) > 2 * QUANTILES and np.isfinite(numbers).sum() > 0.9 * (len(column) - column.null_count):
-            return cls(name, np.unique(np.nanquantile(numbers, np.arange(1, QUANTILES) / QUANTILES)).tolist(), [])
+            return cls(name, bin_edges(numbers, QUANTILES), [])
         by_count = sorted(counts.to_pylist(), key=lambda entry: (-entry["counts"], entry["values"]))
         return cls(name, [], [entry["values"] for entry in by_count[: MOST_CATEGORIES + 1]])
 

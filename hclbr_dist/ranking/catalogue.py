@@ -15,6 +15,7 @@ from data_prep.idmap import UNKNOWN, IdMap
 from data_prep.parquet import StoredParquet
 from data_prep.reading.amounts import as_amounts
 from data_prep.reading.arrays import as_column
+from data_prep.reading.attributes import as_attribute, is_row_number
 from data_prep.reading.origin import Origin
 from data_prep.reading.timestamps import read_timestamps
 from data_prep.reading.vectors import VECTOR, as_vectors
@@ -88,15 +89,18 @@ class Catalogue:
         # By kind, the products added since training, whose numbers follow the others', and their attributes.
         self._added: dict[str, Described] = {kind: {} for kind in KINDS}
 
+    def _exact_numbers(self, kind: str, ids: Sequence[str]) -> np.ndarray:
+        numbers, added = self.ids[kind].numbers(ids), self._added[kind]
+        for at in np.flatnonzero(numbers == UNKNOWN).tolist() if added else ():
+            numbers[at] = added[ids[at]]["number"] if ids[at] in added else UNKNOWN
+        return numbers
+
     def numbers(self, kind: str, ids: Sequence[str]) -> np.ndarray:
-        numbers = self.ids[kind].numbers(ids)
-        if self._added[kind]:
-            added = {one: number for number, one in enumerate(self._added[kind], self.counts[kind])}
-            numbers = np.array([added.get(one, number) for one, number in zip(ids, numbers, strict=True)], np.int32)
+        numbers = self._exact_numbers(kind, ids)
         # As in `prepare`, 7.0 is 7: pandas writes integers so when their column has a gap.
         matches = ((at, _WHOLE_NUMBER.fullmatch(ids[at])) for at in np.flatnonzero(numbers == UNKNOWN).tolist())
         if respelt := {at: match[1] + ("" if match[2] else ".0") for at, match in matches if match}:
-            numbers[list(respelt)] = self.ids[kind].numbers(list(respelt.values()))
+            numbers[list(respelt)] = self._exact_numbers(kind, list(respelt.values()))
         return numbers
 
     def several_in_one(self, kind: str, unknown: Sequence[str]) -> dict[str, list[str]]:
@@ -133,15 +137,19 @@ class Catalogue:
         for one, number in zip(added, self.numbers(kind, list(added)), strict=True):
             if number != UNKNOWN:
                 raise InputError(f"{kind.capitalize()} {one!r} exists already. Give the new one another ID.")
-        typed = {
-            one: {name: self._typed(kind, name, value) for name, value in own.items()} for one, own in added.items()
-        }
-        wider = self.with_unnamed({kind: len(added)})
+        first, wider = len(self.groups[kind]), self.with_unnamed({kind: len(added)})
+        columns = {"number": pa.array(range(first, first + len(added)), pa.int64())}
+        for name in dict.fromkeys(name for own in added.values() for name in own):
+            given = as_column([own.get(name) for own in added.values()])
+            # As in `prepare`, row numbers and most nested columns are no attributes.
+            given = as_vectors(given, f"{kind}s") or as_attribute(given) if name == VECTOR else as_attribute(given)
+            if given is not None and not is_row_number(name):
+                columns[name] = self._typed(kind, name, given)
+        rows = pa.record_batch(columns)
         if not all(re.fullmatch(r"0|-?[1-9]\d{0,17}", one) for one in added):
             wider.integer_ids = [other for other in self.integer_ids if other != kind]
-        wider._added = self._added | {kind: self._added[kind] | typed}
-        names = {"number", *(name for own in typed.values() for name in own)}
-        return wider, pa.record_batch({name: pa.array([own.get(name) for own in typed.values()]) for name in names})
+        wider._added = self._added | {kind: self._added[kind] | dict(zip(added, rows.to_pylist(), strict=True))}
+        return wider, rows
 
     def with_unnamed(self, counts: dict[str, int]) -> "Catalogue":
         """With more products of some kinds. For scoring, which needs no IDs."""
@@ -151,18 +159,17 @@ class Catalogue:
             wider.groups[kind] = np.pad(self.groups[kind], (0, count), constant_values=len(self.groupings[kind]) - 1)
         return wider
 
-    def _typed(self, kind: str, name: str, value: Any) -> Any:
+    def _typed(self, kind: str, name: str, given: pa.Array) -> pa.Array:
         if name not in self.attribute_names.get(kind, ()):
             raise InputError(f"The model's {kind}s have no {name}, so a new one cannot. Leave it out.")
         with self._files[kind].reading() as file:
-            given, type_ = as_column([value]), file.schema_arrow.field(name).type
+            type_ = file.schema_arrow.field(name).type
         if pa.types.is_timestamp(type_):
-            return read_timestamps(given, name, Origin(name))[0].as_py()
-        given = (as_vectors(given, f"{kind}s") or given) if name == VECTOR else given
+            given = read_timestamps(given, name, Origin(name))
         try:
-            return (as_amounts(given, name) if name in ("price", "profit") else given).cast(type_)[0].as_py()
+            return (as_amounts(given, name) if name in ("price", "profit") else given).cast(type_)
         except pa.ArrowException as error:
-            raise InputError(f"{name}={value!r} is not like the other {kind}s'. Give a {type_}.") from error
+            raise InputError(f"A new {kind}'s {name} is not like the others' ({error}). Give a {type_}.") from error
 
     def column(self, kind: str, name: str) -> pa.Array | None:
         """An attribute of every bundle or item, by number, if the data had it."""

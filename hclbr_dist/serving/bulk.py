@@ -3,9 +3,10 @@
 import hashlib
 import json
 import re
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
@@ -36,14 +37,17 @@ PLAN, SUMMARY, SUCCESS = "_plan.json", "_summary.json", "_SUCCESS"
 _OWN_FILES = re.compile(r"part-\d+\.parquet|_plan\.json|_summary\.json|_SUCCESS|\..*\.tmp|\.lock")
 
 
+@dataclass
 class _Job:
     """A pickle holds only what was asked for, so each process loads the model, and builds its index, for itself."""
 
-    def __init__(self, run: Run, options: RecommendOptions, user_count: int) -> None:
-        self.run, self.options, self.user_count = run, options, user_count
+    run: Run
+    options: RecommendOptions
+    key: str
+    user_count: int = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Job, (self.run, self.options, self.user_count)
+        return _Job, (self.run, self.options, self.key, self.user_count)
 
     @cached_property
     def recommender(self) -> Recommender:
@@ -86,7 +90,7 @@ def recommend(
         file.check_replaceable()
     else:
         _check_folder(target)
-    job = _Job(finished, options, 0)
+    job = _Job(finished, options, uuid.uuid4().hex)
     parts = _audience_parts(job, users, users_file)
     job.options, job.user_count = _settled(job), sum(map(len, parts))
     facts, offer_digest = next(run_tasks([MethodCall(job, "facts")], 1))

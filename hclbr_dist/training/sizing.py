@@ -18,10 +18,8 @@ MOST_WORKERS_SUGGESTED = 4096
 
 def sizes_of(dataset: Dataset, config: Config) -> dict[str, int]:
     """The nodes of each kind, the edges of each relation, and the bytes of the attributes that will be encoded."""
-    attributes = attribute_bytes(dataset) if config.has_embeddings and config.features == "auto" else 0
-    return (
-        dataset.counts | {relation: dataset.edge_count(relation) for relation in RELATIONS} | {"attributes": attributes}
-    )
+    edges = {relation: dataset.edge_count(relation) for relation in RELATIONS}
+    return dataset.counts | edges | {"attributes": attribute_bytes(dataset, config)}
 
 
 def worker_bytes(sizes: Mapping[str, int], model: Model | None, config: Config, workers: int) -> dict[str, float]:
@@ -47,7 +45,7 @@ def worker_bytes(sizes: Mapping[str, int], model: Model | None, config: Config, 
     return {
         "device": DEVICE_BYTES + resident * (config.plan == "full") if config.device == "cuda" else 0,
         "fixed": FIXED_BYTES,
-        "graphs": graphs + sizes["attributes"] / (workers if config.tables == "sharded" else 1),
+        "graphs": graphs + sizes["attributes"] * (2 / workers if config.tables == "sharded" else 3),
         "tables": tables,
         "vectors": (len(model.embedding_names()) if model else 0) * row * sizes["bundle"] + passing,
     }
@@ -75,5 +73,5 @@ def check_fits(
         )
         raise InputError(
             f"Each of {workers} workers needs about {short[0] / 1e9:.1f} GB and has {short[1] / 1e9:.1f} GB. {remedy}; "
-            "a smaller embedding_size, or `prepare --sample-users`, needs less."
+            "a smaller embedding_size, features=off or `prepare --sample-users` needs less."
         )
