@@ -9,7 +9,7 @@ from data_prep.dataset import Dataset, Split, share
 from hclbr_common.hashing import salt_for, uniform
 from hclbr_common.sets import among
 from hclbr_dist.distributed.process_group import ProcessGroup
-from hclbr_dist.graph.shards import read_lists
+from hclbr_dist.graph.shards import read_csr
 from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.ranking.state import State
@@ -38,7 +38,7 @@ class HeldOut:
     ) -> "HeldOut":
         """About `most` users at most, the same whatever the group's size."""
         own = share(dataset.counts["user"], group.rank, group.size)
-        bundles = read_lists(dataset, "user_bundle", own, [split])
+        bundles = read_csr(dataset, "user_bundle", own, [split])
         rows = np.flatnonzero(bundles.lengths)
         users, bundles = rows + own.start, bundles.take(rows)
         leaked, pairs = CSR.empty(len(rows)), int(bundles.lengths.sum())

@@ -16,7 +16,7 @@ from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.evaluation.heldout import HeldOut, Seen
 from hclbr_dist.evaluation.scoring import SERVED, Results, evaluate_on, identity, sampling
 from hclbr_dist.evaluation.seen import Inherited, SeenPairs
-from hclbr_dist.graph.shards import read_lists
+from hclbr_dist.graph.shards import read_csr
 from hclbr_dist.models.content import attributes_of
 from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.topk import NOTHING, hits
@@ -100,7 +100,7 @@ def _translated(run: Run, state: State, dataset: Dataset, test: HeldOut) -> tupl
     def training(relation: str, sources: np.ndarray) -> CSR:
         source, target = ends(relation)
         return (
-            read_lists(dataset, relation, range(dataset.counts[source]), TRAINING)
+            read_csr(dataset, relation, range(dataset.counts[source]), TRAINING)
             .take(sources)
             .renumbered(theirs[target])
         )

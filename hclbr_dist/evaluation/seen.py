@@ -7,7 +7,7 @@ from data_prep.idmap import UNKNOWN
 from hclbr_common.checksums import read_checked
 from hclbr_common.storage import Location
 from hclbr_dist.distributed.process_group import ProcessGroup
-from hclbr_dist.graph.shards import read_lists
+from hclbr_dist.graph.shards import read_csr
 from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ranking.catalogue import Catalogue
 from hclbr_dist.ranking.scorer import Scorer
@@ -81,11 +81,11 @@ class Inherited:
         seen, own, parts = SeenPairs(earlier, dataset), share(dataset.counts["user"], group.rank, group.size), []
         for first in range(0, max(len(own), 1), USERS_AT_ONCE):
             users = own[first : first + USERS_AT_ONCE]
-            trained = read_lists(dataset, "user_bundle", users, TRAINING)
+            trained = read_csr(dataset, "user_bundle", users, TRAINING)
             parts.append(seen(np.arange(users.start, users.stop)).without(trained))
         if group.is_leader:
             (folder / INHERITED / INDEX).remove()
         writer = ArrayWriter(folder / INHERITED, group)
-        writer.add_lists("user_bundle", CSR.joined(parts))
+        writer.add_csr("user_bundle", CSR.joined(parts))
         writer.add("absent", seen.absent(group))
         writer.finish({"scorer": read_checked(earlier.model_folder / SCORER)})

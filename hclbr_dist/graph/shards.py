@@ -70,7 +70,7 @@ class Shard:
         return self.graphs["user_bundle"].csr.take(self.ownership.rows("user", users))
 
 
-def read_lists(dataset: Dataset, relation: str, sources: range, splits: Sequence[Split]) -> CSR:
+def read_csr(dataset: Dataset, relation: str, sources: range, splits: Sequence[Split]) -> CSR:
     """The sorted targets of a run of sources, straight from the dataset."""
     lengths, targets = np.zeros(len(sources), np.int32), [np.empty(0, np.int32)]
     for chunk in dataset.edge_chunks(relation, sources, splits):

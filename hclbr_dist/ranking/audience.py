@@ -42,7 +42,7 @@ def as_sparse(lists: CSR, columns: int, weights: np.ndarray | None = None) -> sp
     return sparse.csr_array((data, packed.values, offsets), shape=(len(packed.starts), columns))
 
 
-def as_lists(matrix: sparse.csr_array) -> CSR:
+def as_csr(matrix: sparse.csr_array) -> CSR:
     return CSR.from_offsets(matrix.indptr, matrix.indices)
 
 

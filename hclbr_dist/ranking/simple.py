@@ -8,7 +8,7 @@ import numpy as np
 
 from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.topk import Ranked, listed, top_k_of_lists, unranked
-from hclbr_dist.ranking.audience import Audience, as_lists, through
+from hclbr_dist.ranking.audience import Audience, as_csr, through
 from hclbr_dist.ranking.state import CandidatePool
 
 Method = Callable[[CandidatePool, Audience, int], Ranked]
@@ -48,7 +48,7 @@ def item_overlap(pool: CandidatePool, audience: Audience, k: int) -> Ranked:
         shares = np.where(
             pool.allowed[shared.indices], shared.data / links.bundle_item.take(shared.indices).lengths, -np.inf
         )
-        best[rows], scores[rows] = top_k_of_lists(as_lists(shared), shares, k, audience.hidden.take(rows))
+        best[rows], scores[rows] = top_k_of_lists(as_csr(shared), shares, k, audience.hidden.take(rows))
     return best, scores
 
 
@@ -68,7 +68,7 @@ def cecf(pool: CandidatePool, audience: Audience, k: int) -> Ranked:
         audience.numbers, audience.bundles if pool.kind == "bundle" else audience.items, audience.cliques
     )
     outside = _by_clique("outside", pool, audience, k)[0]
-    in_pool = as_lists(inside).keys()[pool.allowed[inside.indices]]
+    in_pool = as_csr(inside).keys()[pool.allowed[inside.indices]]
     candidates = CSR.from_keys(in_pool, len(audience)).union(listed(outside))
     users, products = candidates.pairs()
     return top_k_of_lists(candidates, model.probability(inside, audience.cliques, users, products), k, audience.hidden)

@@ -22,7 +22,7 @@ from hclbr_dist.graph.fold_in import FoldIn
 from hclbr_dist.models.base import build_model, stored_model
 from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.topk import Ranked, top_k, top_k_of_order
-from hclbr_dist.ranking.audience import Audience, as_lists, as_sparse
+from hclbr_dist.ranking.audience import Audience, as_csr, as_sparse
 from hclbr_dist.ranking.catalogue import Catalogue
 from hclbr_dist.ranking.cecf import Cecf, purchases_by_group
 from hclbr_dist.ranking.search import Index
@@ -144,7 +144,7 @@ class State:
         bundle_item = CSR.joined([links.bundle_item, contents])
         wider.links = links._replace(
             bundle_item=bundle_item,
-            item_bundle=as_lists(as_sparse(bundle_item, self.count("item") + added["item"]).T.tocsr()),
+            item_bundle=as_csr(as_sparse(bundle_item, self.count("item") + added["item"]).T.tocsr()),
             bundle_user=CSR.joined([links.bundle_user, CSR.empty(added["bundle"])]),
             item_user=CSR.joined([links.item_user, CSR.empty(added["item"])]) if added["item"] else links.item_user,
         )

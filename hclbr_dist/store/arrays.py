@@ -34,7 +34,7 @@ class ArrayWriter:
         if self._group.is_leader:
             self.add(name, array)
 
-    def add_lists(self, name: str, lists: CSR) -> None:
+    def add_csr(self, name: str, lists: CSR) -> None:
         """Every worker adds its run of the rows. They end up in one file, for kernels to walk."""
         self._list_names.append(name)
         sizes = self._group.all_gather(int(lists.lengths.sum()))
@@ -114,7 +114,7 @@ class Arrays:
         self._require(array.ndim == 1 and count in (None, len(array)) and all_below(array, bound), name)
         return array
 
-    def lists(self, name: str, rows: int, bound: int) -> CSR:
+    def csr(self, name: str, rows: int, bound: int) -> CSR:
         values = self.numbers(f"{name}.values", None, bound)
         offsets = self.numbers(f"{name}.offsets", rows + 1, len(values) + 1)
         self._require(bool((offsets[1:] >= offsets[:-1]).all()), f"{name}.offsets")

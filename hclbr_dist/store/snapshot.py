@@ -27,7 +27,7 @@ class Links(NamedTuple):
 
 
 def stored_graph(arrays: Arrays, relation: str, counts: dict[str, int]) -> CSR:
-    return arrays.lists(relation, *(counts[kind] for kind in ends(relation)))
+    return arrays.csr(relation, *(counts[kind] for kind in ends(relation)))
 
 
 class Snapshot:

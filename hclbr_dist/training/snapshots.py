@@ -9,7 +9,7 @@ from hclbr_common.storage import Location
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.fold_in import stored_inputs
 from hclbr_dist.graph.inference import Inference
-from hclbr_dist.graph.shards import read_lists
+from hclbr_dist.graph.shards import read_csr
 from hclbr_dist.store.arrays import ArrayWriter
 from hclbr_dist.store.snapshot import MOST_USERS_LISTED, Links
 
@@ -22,14 +22,14 @@ def write_links(writer: ArrayWriter, dataset: Dataset, splits: Sequence[Split], 
     for relation in Links._fields:
         source, target = ends(relation)
         own = share(dataset.counts[source], group.rank, group.size)
-        lists = read_lists(dataset, relation, own, splits)
+        lists = read_csr(dataset, relation, own, splits)
         if target == "user":
             writer.add(f"{source}_popularity", lists.lengths.astype(np.float32))
             lists = lists._replace(ends=np.minimum(lists.ends, lists.starts + MOST_USERS_LISTED))
-        writer.add_lists(relation, lists)
+        writer.add_csr(relation, lists)
     for relation in (name for name in DISLIKES if name in dataset.manifest["edges"]):
         users = share(dataset.counts["user"], group.rank, group.size)
-        writer.add_lists(relation, read_lists(dataset, relation, users, splits))
+        writer.add_csr(relation, read_csr(dataset, relation, users, splits))
     if dataset.manifest["dated"]:
         writer.add_once("recent_popularity", _recent_popularity(dataset, splits, group))
 
