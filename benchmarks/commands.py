@@ -52,7 +52,7 @@ def reference(bench: Bench) -> Figures:
     source = bench.work / "sources" / "reference"
     yield {"synth": hclbr("synth", source, *size_arguments("reference")).figures()}
     yield {"prepare": hclbr("prepare", source, bench.work / "datasets" / "reference").figures()}
-    run, metrics, measured = bench.train("reference", "workers=2", "epochs=1")
+    run, metrics, measured = bench.train("reference", "workers=2", "epochs=1", "features=off")
     kept = ("steps", "seconds", "test", "baselines", "users", "choices")
     yield {"train": measured.figures()} | {key: metrics[key] for key in kept}
     yield from _after_training(bench, "reference", run)
