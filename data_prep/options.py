@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from hclbr_common.errors import InputError, suggestion
-from hclbr_common.options import option, require, validate
+from hclbr_common.options import option, validate
 
 MAX_ID_BYTES = 1024
 MAX_LINE_BYTES = 4 << 20
@@ -55,7 +55,9 @@ class PrepareOptions:
                 self.split in ("auto", "time") or not (self.validation_from or self.test_from)
             ),
         }
-        require(rules)
+        for rule, holds in rules.items():
+            if not holds:
+                raise InputError(f"{rule}.")
         for encoding in self.encodings.values():
             try:
                 "".encode(encoding)

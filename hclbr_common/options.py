@@ -88,10 +88,3 @@ def validate(options: Any) -> None:
         elif not isinstance(value, dict) or value:
             value = _validated(declared, main_type(declared), plain_value(value))
         object.__setattr__(options, declared.name, value)
-
-
-def require(rules: dict[str, bool]) -> None:
-    """Rules that join several fields."""
-    for rule, holds in rules.items():
-        if not holds:
-            raise InputError(f"{rule}.")

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
 from hclbr_common.errors import InputError, suggestion
-from hclbr_common.options import option, require, validate
+from hclbr_common.options import option, validate
 
 _BASELINE = {"class": "hclbr.Hclbr", "features": "off"}
 # Each model's class in models/, and the settings whose defaults it changes.
@@ -88,12 +88,10 @@ class Config:
 
     def __post_init__(self) -> None:
         validate(self)
-        rules = {
-            "tables=sharded needs plan=sampled. Set that, or tables=replicated": (self.plan, self.tables)
-            != ("full", "sharded"),
-            "fanouts is empty. Write it like fanouts=10,5": bool(self.fanouts),
-        }
-        require(rules)
+        if self.plan == "full" and self.tables == "sharded":
+            raise InputError("tables=sharded needs plan=sampled. Set that, or tables=replicated.")
+        if not self.fanouts:
+            raise InputError("fanouts is empty. Write it like fanouts=10,5.")
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Config":

@@ -29,7 +29,7 @@ class ProcessGroup:
 
     @classmethod
     def joined(cls, device: torch.device) -> "ProcessGroup":
-        """The group of this process's default group."""
+        """The workers of torch's default process group."""
         return cls(dist.get_rank(), dist.get_world_size(), device).with_own_group()
 
     def with_own_group(self) -> "ProcessGroup":

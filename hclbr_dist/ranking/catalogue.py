@@ -52,9 +52,8 @@ def write_catalogue(folder: Location, dataset: Dataset, config: Config, group: P
         grouping = Grouping.fit(dataset, kind, config.cecf_columns)
         groupings[kind] = asdict(grouping)
         writer.add(kind, grouping.assign_all(dataset, kind))
-        for file_of in (id_file, attribute_file)[
-            : 2 if kind in dataset.manifest["attributes"] and kind != "user" else 1
-        ]:
+        copies_attributes = kind in dataset.manifest["attributes"] and kind != "user"
+        for file_of in (id_file, attribute_file) if copies_attributes else (id_file,):
             (original := file_of(dataset.folder, kind)).copy_to(own := file_of(folder, kind))
             own.sync()
             checksums[_key(own)] = file_checksum(own)
