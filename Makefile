@@ -5,13 +5,13 @@ BIN := .venv/bin
 
 demo: .venv/installed
 	rm -rf demo
-	$(BIN)/hclbr demo --folder demo workers=2
+	$(BIN)/hclbr demo --folder demo workers=2 device=cpu
 
 test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # make benchmarks DATA=<public datasets> PEER=<CrossCBR checkout> WORK=<scratch folder> [ONLY="epoch small"]
 benchmarks: .venv/installed

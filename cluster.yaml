@@ -34,7 +34,7 @@ available_node_types:
       # Ray's default is from Ubuntu 18.04, and torch needs a current NVIDIA driver.
       ImageId: &image ami-your-image
       IamInstanceProfile: &profile
-        # It needs to read and write the bucket and, on the head, to start instances.
+        # Its role reads and writes the bucket. To start workers, it also needs EC2 and iam:PassRole on itself.
         Name: your-instance-profile
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
@@ -49,10 +49,16 @@ available_node_types:
       IamInstanceProfile: *profile
       BlockDeviceMappings: *disk
 
+# Only the project: `ray up` reads and hashes everything below a mount, whatever rsync then leaves out.
 file_mounts:
-  ~/hclbr-dist: .
-rsync_exclude: ["**/.git", "**/.git/**"]
-rsync_filter: [".gitignore"]
+  ~/hclbr-dist/data_prep: data_prep
+  ~/hclbr-dist/hclbr_common: hclbr_common
+  ~/hclbr-dist/hclbr_dist: hclbr_dist
+  ~/hclbr-dist/jobs: jobs
+  ~/hclbr-dist/README.md: README.md
+  ~/hclbr-dist/constraints.txt: constraints.txt
+  ~/hclbr-dist/pyproject.toml: pyproject.toml
+rsync_exclude: ["**/__pycache__", "**/__pycache__/**"]
 
 setup_commands:
   - pip install --constraint ~/hclbr-dist/constraints.txt ~/hclbr-dist

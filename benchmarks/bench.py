@@ -1,15 +1,18 @@
 """What every benchmark shares: datasets by name, and commands timed with their memory."""
 
 import argparse
+import io
 import json
 import shutil
 import subprocess
 import sys
+import tarfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,10 +38,12 @@ SHAPES = {
     "tenth": (M, M // 10, M // 5, 4 * M, 15 * M, M),
     "43M": (2 * M, 300_000, M, 10 * M, 30 * M, 3 * M),
     "reference": (10 * M, M, 2 * M, 40 * M, 150 * M, 10 * M),
+    "1B": (20 * M, 2 * M, 4 * M, 200 * M, 750 * M, 50 * M),
     "30M": (1_500_000, 150_000, 300_000, 6 * M, 22_500_000, 1_500_000),
     "300M": (15 * M, 1_500_000, 3 * M, 60 * M, 225 * M, 15 * M),
 }
 SECONDS_BETWEEN_LOOKS = 1.0
+RELEASE = "4512157"
 
 
 class Measured(NamedTuple):
@@ -112,6 +117,14 @@ class Bench:
             api.prepare(self.source(name), folder, PrepareOptions(split="random" if "shaped" in name else "auto"))
         return Dataset.open(folder)
 
+    def released(self, *arguments: object) -> Measured:
+        """Run Python on release 0.1.0's code, which is taken from this repository's history."""
+        if not (folder := self.work / "release").exists():
+            archive = subprocess.check_output(["git", "archive", RELEASE], cwd=Path(__file__).parent.parent)
+            with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+                files.extractall(folder, filter="data")
+        return measure("env", f"PYTHONPATH={folder}", sys.executable, "-P", *arguments)
+
     def fresh(self, name: str) -> Path:
         shutil.rmtree(folder := self.work / "runs" / name, ignore_errors=True)
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -147,7 +160,10 @@ class Trainer(NamedTuple):
     def planned_pairs_per_second(self, steps: int = 100) -> float:
         """What the host's planning alone allows, however fast the device."""
         self.step_seconds(1)
-        return steps * self.config.batch_size / seconds(lambda: sum(1 for _ in self.stepper.planned(range(steps), 0)))
+        planned = self.stepper.planned(range(steps + 20), 0)
+        # Planners start, and fill their queues, before the clock does.
+        list(islice(planned, 20))
+        return steps * self.config.batch_size / seconds(lambda: sum(1 for _ in planned))
 
     def step_seconds(self, steps: int, warm_up: int = 5) -> float:
         rate, per_step = self.config.learning_rate or 0.0, self.stepper.pairs_per_step

@@ -2,9 +2,12 @@
 
 import json
 import os
+import statistics
 import tempfile
+import zlib
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
@@ -26,9 +29,55 @@ def step_growth(bench: Bench) -> Figures:
     yield {"step_ms": times, "ratio": times["reference"] / times["tenth"]}
 
 
+RELEASED_PLANNING = """
+import sys
+from benchmarks.bench import Dataset, Trainer
+trainer = Trainer.of(Dataset.open(sys.argv[1]))
+print(sorted(trainer.planned_pairs_per_second(200) for _ in range(3))[1])
+"""
+
+
+def _samples(trainer: Trainer) -> int:
+    """A checksum of the nodes and edges of some steps."""
+    checksum = 0
+    for step in trainer.stepper.planned(range(20), 0):
+        for array in (step.lookup.nodes, *(layer.block.csr.values for view in step.views for layer in view)):
+            checksum = zlib.crc32(np.asarray(array).data, checksum)
+    return checksum
+
+
+def _planning_worker(rank: int, dataset: str, folder: str) -> None:
+    dist.init_process_group("gloo", f"file://{folder}/meeting", world_size=2, rank=rank)
+    group, checksums = ProcessGroup.joined(torch.device("cpu")), set()
+    for planners in (1, 2):
+        trainer = Trainer.of(Dataset.open(dataset), group, features="off", planners=planners)
+        with trainer.stepper:
+            checksums.add(tuple(group.all_gather(_samples(trainer))))
+        del trainer
+    Path(folder, "same").write_text(json.dumps(len(checksums) == 1))
+
+
 def planning(bench: Bench) -> Figures:
-    """Pairs a second that one thread can sample and plan on the reference catalogue."""
-    yield {"pairs_per_second": Trainer.of(bench.dataset("reference"), features="off").planned_pairs_per_second()}
+    """Pairs a second that one and two planners make on the reference catalogue, beside release 0.1.0's one."""
+    if not (theirs := bench.work / "datasets" / "released-reference").exists():
+        bench.released("-m", "hclbr_dist", "prepare", bench.source("reference"), theirs)
+    rates, checksums = {"released": float(bench.released("-c", RELEASED_PLANNING, theirs).output.split()[-2])}, set()
+    for planners in (1, 2):
+        trainer = Trainer.of(Dataset.open(theirs), features="off", planners=planners)
+        with trainer.stepper:
+            rates[str(planners)] = statistics.median(trainer.planned_pairs_per_second(300) for _ in range(3))
+            checksums.add(_samples(trainer))
+        del trainer
+    ratios = {"one_against_released": rates["1"] / rates["released"], "two_against_one": rates["2"] / rates["1"]}
+    yield {"pairs_per_second": rates, "same_samples": len(checksums) == 1} | ratios
+
+
+def planning_on_workers(bench: Bench) -> Figures:
+    """Whether two workers draw the same samples of the reference catalogue with one planner each and with two."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_planning_worker, (bench.dataset("reference").location.path, folder), nprocs=2)
+        yield {"same_samples": json.loads(Path(folder, "same").read_text())}
 
 
 def against_stock_recipe(dataset: Dataset, trainer: Trainer) -> dict[str, float]:
@@ -79,4 +128,4 @@ def workers(bench: Bench) -> Figures:
             yield {"workers": size} | json.loads(Path(folder, "figures.json").read_text())
 
 
-BENCHMARKS = (step_growth, planning, stock_recipe, workers)
+BENCHMARKS = (step_growth, planning, planning_on_workers, stock_recipe, workers)

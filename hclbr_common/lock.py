@@ -70,13 +70,12 @@ def _leased(folder: Location) -> Iterator[None]:
             return stream.read().decode()
         return ""
 
-    def renew() -> None:
-        with lease.create() as stream:
-            stream.write(f"{holder} {time.time()}".encode())
+    def renew(expected: str) -> None:
+        lease.write_if_unchanged(f"{holder} {time.time()}".encode(), expected.encode())
 
     def renew_or_stop() -> None:
-        if (read() or holder).startswith(holder) and not lost.is_set():
-            renew()
+        if ((current := read()) or holder).startswith(holder) and not lost.is_set():
+            renew(current)
         elif not lost.is_set():
             lost.set()
             say(f"Another job took over {folder} while this one was cut off, so this one stops.")
@@ -88,7 +87,8 @@ def _leased(folder: Location) -> Iterator[None]:
             time.sleep(HEARTBEAT_SECONDS)
             if read() not in (seen, ""):
                 raise _taken(folder)
-    renew()
+    renew(seen)
+    # On a store without conditional writes, a rival's write may still land.
     time.sleep(HEARTBEAT_SECONDS / 5)
     if not read().startswith(holder):
         raise _taken(folder)

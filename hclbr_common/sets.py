@@ -15,6 +15,12 @@ def among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     return ordered.take(np.searchsorted(ordered, values), mode="clip") == values
 
 
+def marks(numbers: np.ndarray, count: int) -> np.ndarray:
+    marked = np.zeros(count, bool)
+    marked[numbers] = True
+    return marked
+
+
 def all_below(numbers: np.ndarray, bound: int) -> bool:
     """Whether every number is a valid index into `bound` rows. Seen as unsigned, a negative one is too large."""
     if numbers.dtype.kind != "i":

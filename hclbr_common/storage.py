@@ -8,11 +8,13 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import fs
 
+from hclbr_common import s3
 from hclbr_common.errors import InputError
 
 
@@ -37,6 +39,11 @@ class Location:
             scheme = text.split("://")[0]
             raise InputError(f"A {scheme}:// address cannot be opened ({error}). Check it.") from error
         return cls(filesystem, path.rstrip("/"), text.split("://")[0] + "://")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self.filesystem, fs.S3FileSystem):
+            return _on_s3, (json.dumps(s3.options_of(self.filesystem)), self.path)
+        return Location, (self.filesystem, self.path, self.scheme)
 
     def __str__(self) -> str:
         # Never the URI as given, which may hold credentials.
@@ -69,8 +76,13 @@ class Location:
     def is_file(self) -> bool:
         return self._type() == fs.FileType.File
 
+    def size(self) -> int:
+        """In bytes, or -1 if this is no file."""
+        size = self.filesystem.get_file_info(self.path).size
+        return -1 if size is None else size
+
     def is_empty(self) -> bool:
-        return self.filesystem.get_file_info(self.path).size == 0
+        return self.size() == 0
 
     def check_replaceable(self, what: str, is_own: Callable[[], object]) -> None:
         """Only an empty file, or an earlier `what` of our own, may be written over."""
@@ -110,9 +122,20 @@ class Location:
             with draft.create() as stream:
                 yield stream
             draft.sync()
-            self.filesystem.move(draft.path, self.path)
+            if isinstance(self.filesystem, fs.S3FileSystem) and draft.size() > s3.LARGEST_SINGLE_COPY:
+                s3.copy_in_parts(self.filesystem, draft.path, self.path)
+            else:
+                self.filesystem.move(draft.path, self.path)
         finally:
             draft.remove()
+
+    def write_if_unchanged(self, content: bytes, expected: bytes) -> None:
+        """Write a small remote file unless someone else has. Only S3 can tell, so read it to see who won."""
+        if isinstance(self.filesystem, fs.S3FileSystem):
+            s3.write_if_unchanged(self.filesystem, self.path, content, expected)
+        else:
+            with self.create() as stream:
+                stream.write(content)
 
     def sync(self) -> None:
         """Put a local file on the disk, so that nothing points at it before it is there."""
@@ -148,6 +171,16 @@ class Location:
     def write_json(self, value: Any) -> None:
         with self.replace() as stream:
             stream.write(json.dumps(value, indent=2).encode() + b"\n")
+
+
+@lru_cache(8)
+def _s3_filesystem(options: str) -> fs.S3FileSystem:
+    return s3.with_retries(json.loads(options))
+
+
+def _on_s3(options: str, path: str) -> Location:
+    """A process's files share one client, with its connections and credentials."""
+    return Location(_s3_filesystem(options), path, "s3://")
 
 
 PathLike = str | os.PathLike[str] | Location

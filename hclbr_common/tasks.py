@@ -1,7 +1,9 @@
 """Running a stage's tasks on this machine. A cluster hands in a `Map` of its own."""
 
+import errno
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +11,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from hclbr_common.progress import say
+
 T = TypeVar("T")
+RETRY_PAUSES = (1.0, 10.0, 60.0)
 # Runs tasks, up to a number at once on each machine, and yields their results in order.
 Map = Callable[[Sequence[Callable[[], Any]], int], Iterator[Any]]
 
@@ -56,6 +61,25 @@ class MethodCall:
 
     def __call__(self) -> Any:
         return getattr(self.owner, self.method)(*self.arguments)
+
+
+@dataclass
+class Retried:
+    """A task that may safely run twice, tried again when remote storage fails it."""
+
+    task: Callable[[], Any]
+
+    def __call__(self) -> Any:
+        for pause in RETRY_PAUSES:
+            try:
+                return self.task()
+            except OSError as error:
+                # A local fault has an errno, and would only recur.
+                if type(error) is not OSError or error.errno in errno.errorcode:
+                    raise
+                say(f"Trying again in {pause:g} seconds, after: {error}")
+                time.sleep(pause)
+        return self.task()
 
 
 def core_count() -> int:

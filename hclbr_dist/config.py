@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from hclbr_common.errors import InputError, suggestion
 from hclbr_common.options import option, validate
+from hclbr_common.watchdog import STALL_SECONDS
 
 _BASELINE = {"class": "hclbr.Hclbr", "features": "off"}
 # Each model's class in models/, and the settings whose defaults it changes.
@@ -30,12 +31,15 @@ class Config:
     workers: int | None = option(None, "Training processes: one per GPU, or else one", 1, 4096, may_change=True)
     device: Literal["cpu", "cuda"] | None = option(None, "cuda where there are GPUs", may_change=True)
     threads: int | None = option(None, "Cores for each worker", 1, 1024, may_change=True)
+    planners: int | None = option(
+        None, "Samplers that work ahead for each worker, as its cores allow", 1, 64, may_change=True
+    )
     cuda_graphs: bool = option(False, "Replay the full plan's step as a CUDA graph. Never yet run", may_change=True)
     seed: int = option(0, "Decides the first tables, batches, negatives and dropout", 0, 2**31)
 
     epochs: int | None = option(None, "The most passes over the training pairs", 1, may_change=True)
     max_steps: int | None = option(None, "The most steps; no limit by default", 1, may_change=True)
-    batch_size: int = option(2048, "Pairs in a step, on each worker", 1, 32768)
+    batch_size: int = option(2048, "Pairs in a step, on each worker", 1, 131072)
     learning_rate: float | None = option(None, "Adam's rate", 1e-12)
     weight_decay: float | None = option(None, "λ2, as weight decay")
     precision: Literal["float32", "bfloat16"] | None = option(
@@ -77,6 +81,10 @@ class Config:
 
     checkpoint_seconds: float = option(300.0, "The longest time between checkpoints", may_change=True)
     max_failures: int = option(3, "Restarts after a lost worker or node", may_change=True)
+    wait_seconds: float = option(1800.0, "The longest wait for a cluster's nodes", 1, may_change=True)
+    stall_seconds: float = option(
+        STALL_SECONDS, "Workers on Ray restart once none has worked for this long", 1, may_change=True
+    )
     wandb_mode: Literal["online", "offline", "disabled"] | None = option(
         None, "online where credentials exist, or else offline", may_change=True
     )

@@ -34,6 +34,11 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """The files that start Ray take longest, so they go first when files run side by side."""
+    items.sort(key=lambda item: item.path.name not in ("test_ray.py", "test_recipes.py", "test_workers.py"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("torch sees no GPU")

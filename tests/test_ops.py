@@ -125,7 +125,8 @@ def assert_row_updates_follow_their_formula(device):
             expected[row] -= (
                 0.01 * summed / np.average(squares[row], weights=0.99 ** np.arange(len(squares[row]))) ** 0.5
             )
-        updates.row_update(table, state, np.int32(rows), CSR.of(entries))(gradients.to(device), 0.01, 0.1, 0.5)
+        update = updates.RowUpdate.on(device, np.int32(rows), CSR.of(entries))
+        update.apply(table, state, gradients.to(device), 0.01, 0.1, 0.5)
     torch.testing.assert_close(table.double().cpu(), expected, rtol=1e-5, atol=1e-6)
 
 
@@ -157,7 +158,7 @@ def assert_top_k_matches_a_full_sort(seed, bundles, k, device):
         assert best[user].tolist() == expected + [topk.NOTHING] * (k - len(expected))
 
 
-@given(st.lists(st.integers(0, 99)), st.sampled_from([100, 10**6]))
+@given(st.lists(st.integers(0, 99)), st.sampled_from([100, 1000, 10**6]))
 def test_distinct_matches_numpy(numbers, bound):
     found, positions = distinct(np.int32(numbers), bound)
     assert found.tolist() == sorted(set(numbers))

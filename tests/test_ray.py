@@ -3,13 +3,10 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,74 +17,16 @@ import yaml
 
 import hclbr_dist as api
 from data_prep.dataset import Dataset
-from hclbr_dist import Config, InputError, Recommender
-from hclbr_dist.cluster.capacity import NodeType, place_on
+from hclbr_dist import Recommender
 from hclbr_dist.cluster.connection import private_environment
-from tests.helpers import QUICK, ROOT, all_edges, as_arguments, free_port, served_tables, wandb_runs
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return value
-
-
-def end(processes):
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-
-
-class Head:
-    def __init__(self, home):
-        port = free_port()
-        self.environment = os.environ | private_environment(home) | {"HCLBR_STORAGE": str(home)}
-        ports = [
-            f"--{name}={free_port()}" for name in ("port", "ray-client-server-port", "dashboard-agent-listen-port")
-        ]
-        options = [f"--dashboard-port={port}", f"--temp-dir={home}", "--num-cpus=2", "--object-store-memory=100000000"]
-        command = ["ray", "start", "--head", "--block", "--disable-usage-stats", *ports, *options]
-        with open(log := home / "head.log", "w") as output:
-            self.process = psutil.Popen(
-                command, cwd=ROOT, env=self.environment | {"PYTHONUNBUFFERED": "1"}, stdout=output
-            )
-        self.environment["RAY_API_SERVER_ADDRESS"] = f"http://127.0.0.1:{port}"
-        self.started = lambda: "Ray runtime started" in log.read_text()
-
-    def submit(self, *arguments):
-        command = ["ray", "job", "submit", *map(str, arguments)]
-        return subprocess.Popen(
-            command, cwd=ROOT, env=self.environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        )
-
-    def run(self, *arguments, succeeds=True):
-        job = self.submit(*arguments)
-        output = job.communicate(timeout=240)[0]
-        assert (job.returncode == 0) == succeeds, output
-        return output
-
-    def workers(self):
-        found = []
-        for process in self.process.children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                found += [process] * ("RayTrainWorker" in " ".join(process.cmdline()))
-        return found
+from tests.helpers import QUICK, all_edges, as_arguments, served_tables, wandb_runs
+from tests.ray_head import started_head, wait_for
 
 
 @pytest.fixture(scope="module")
 def head(shop_run):
-    # Socket paths must be short.
-    home = Path(tempfile.mkdtemp(prefix="head-", dir="/tmp"))
-    head = Head(home)
-    try:
-        wait_for(head.started)
+    with started_head() as head:
         yield head
-    finally:
-        end([*head.process.children(recursive=True), head.process])
-        head.process.wait()
-        shutil.rmtree(home, ignore_errors=True)
 
 
 def test_the_bare_job_is_the_demo_and_its_run_outlives_it(head):
@@ -248,22 +187,3 @@ def test_a_callers_own_ray_works_around_training_and_hears_its_progress(tiny, sh
     first, *_, last = map(json.loads, (tmp_path / "reports").read_text().splitlines())
     assert [row["step"] for row in first] == [2, 2] and first[0]["loss/total"] > 0
     assert last[0]["test/ndcg@20"] == api.evaluate(tmp_path / "within")["test"]["ndcg@20"]
-
-
-def test_gpu_nodes_that_have_yet_to_start_are_used_with_cores_for_sampling():
-    nodes = [NodeType(1, {"CPU": 8, "memory": 2e10}), NodeType(2, {"CPU": 24, "GPU": 4})]
-    assert place_on(nodes, Config())[:3] == (4, "cuda", 6)
-    assert place_on(nodes, Config.of({"device": "cpu", "workers": 4}))[:3] == (4, "cpu", 12)
-    with pytest.raises(InputError, match="Use workers=8"):
-        place_on(nodes, Config.of({"workers": 9}))
-
-
-def test_cluster_yaml_is_valid_and_private():
-    from ray.autoscaler._private.util import validate_config
-
-    # `ray up` fills in this default before it validates.
-    config = {"cluster_synced_files": []} | yaml.safe_load((ROOT / "cluster.yaml").read_text())
-    validate_config(config)
-    assert config["auth_mode"] == "token" and "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
-    with pytest.raises(Exception, match="auth_mod"):
-        validate_config(config | {"auth_mod": "token"})

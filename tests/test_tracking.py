@@ -1,5 +1,8 @@
 import html.parser
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -7,6 +10,7 @@ import hclbr_dist as api
 from hclbr_dist.cli import main
 from hclbr_dist.tracking import wandb_run
 from tests.helpers import QUICK, free_port, random_tables, wandb_runs, write_source
+from tests.wandb_server import WandbServer
 
 
 def test_wandb_gets_settings_curves_and_summaries_but_no_id(tmp_path, monkeypatch, capsys):
@@ -18,7 +22,6 @@ def test_wandb_gets_settings_curves_and_summaries_but_no_id(tmp_path, monkeypatc
     }
     dataset, run = api.prepare(write_source(tmp_path / "source", **tables), tmp_path / "dataset"), tmp_path / "run"
     settings = QUICK | {"wandb_group": "g", "wandb_tags": "a,b", "wandb_artifact": True}
-    monkeypatch.setenv("WANDB_DATA_DIR", str(run / "wandb" / "staged"))
     api.train(dataset.location, run, **settings | {"max_steps": 20})
     metrics = api.train(dataset.location, run, **settings)
 
@@ -34,6 +37,42 @@ def test_wandb_gets_settings_curves_and_summaries_but_no_id(tmp_path, monkeypatc
     contents = {file: file.read_bytes() for file in (run / "wandb").rglob("*") if file.is_file()}
     assert any(b"NUMPY" in content for content in contents.values())
     assert [file for file, content in contents.items() if b"PLANTED" in content] == []
+
+
+@pytest.fixture
+def wandb_server():
+    with WandbServer() as server:
+        yield server
+        server.shutdown()
+
+
+def test_a_resumed_offline_run_syncs_whole_from_another_place(tiny, tmp_path, wandb_server):
+    settings, run = QUICK | {"wandb_mode": "offline", "wandb_artifact": True}, tmp_path / "run"
+    for steps in (20, 40):
+        api.train(tiny.location, run, **settings | {"max_steps": steps})
+    run = run.rename(tmp_path / "moved")
+    elsewhere = {"HOME": str(tmp_path), "WANDB_BASE_URL": wandb_server.url, "WANDB_API_KEY": "0" * 40}
+    command = ["wandb", "sync", *(folder.relative_to(run) for folder in sorted(run.glob("wandb/offline-run-*")))]
+    fresh = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_SERVICE")}
+    subprocess.run(command, cwd=run, env=fresh | elsewhere, check=True, timeout=60)
+    assert [row["step"] for row in wandb_server.history.values() if "validation/ndcg@20" in row] == [10, 20, 30, 40]
+    assert wandb_server.uploads["scorer.json"] == next(run.glob("model-*/scorer.json")).read_bytes()
+
+
+FRESH_LOGIN = """
+import wandb
+from wandb.sdk.lib.wbauth import write_netrc_auth
+from hclbr_dist.tracking.wandb_run import chosen_mode
+
+print(chosen_mode("online"))
+write_netrc_auth(host=wandb.Settings().base_url, api_key="0" * 40)
+print(chosen_mode("online"))
+"""
+
+
+def test_the_key_that_wandb_login_writes_is_found(tmp_path):
+    own = os.environ | {"HOME": str(tmp_path), "NETRC": str(tmp_path / "netrc")}
+    assert subprocess.check_output([sys.executable, "-c", FRESH_LOGIN], env=own).split() == [b"offline", b"online"]
 
 
 def test_a_wandb_outage_does_not_stop_training(shop, tmp_path, monkeypatch):

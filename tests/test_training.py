@@ -96,12 +96,13 @@ def test_damaged_indexes_and_served_vectors_are_noticed(shop, tmp_path):
         Recommender.load(run)
 
 
-def test_damaged_best_tables_do_not_cost_the_checkpoints(shop, tmp_path, capsys):
-    api.train(shop.location, run := tmp_path / "run", **QUICK)
-    for file in run.glob("checkpoints/best-*/user.values*"):
-        file.write_bytes(b"")
+def test_damaged_best_tables_cost_at_most_the_checkpoint_that_shares_them(shop, tmp_path, capsys):
+    api.train(shop.location, run := tmp_path / "run", **QUICK | {"checkpoint_seconds": 0})
+    # The last step was the best, so its tables are stored once.
+    (file,) = run.glob("checkpoints/*-000000040-*/user.values*")
+    file.write_bytes(b"")
     assert api.train(shop.location, run, **QUICK | {"max_steps": 50})["best_step"] == 50
-    assert "Resuming from step 40" in capsys.readouterr().err
+    assert "Resuming from step 30" in capsys.readouterr().err
 
 
 def test_new_attributes_are_other_data(shop_source, shop_run, tmp_path):

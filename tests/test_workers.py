@@ -23,7 +23,6 @@ from hclbr_dist.distributed.tables import ShardedTables
 from hclbr_dist.graph import inference
 from hclbr_dist.store.checkpoints import Checkpoints, LoopState
 from hclbr_dist.store.run import Run
-from hclbr_dist.training import stepper
 from hclbr_dist.training.defaults import settle
 from hclbr_dist.training.pipeline import run_worker
 from hclbr_dist.training.stepper import untrained
@@ -62,6 +61,10 @@ def measure(group, dataset, folder):
     for model in ("hclbr", "multicbr"):
         steps = stepper_for(dataset, group, model=model, layers=2, plan="sampled", tables="sharded")
         exact = inference.Inference(steps.shard, steps.replica)
+        # So few users have their rows fetched, where all of them have every row broadcast.
+        few = np.array([user for user in (0, 1, 599) if user in steps.shard.ownership.numbers("user")], int)
+        arrays[f"few {model}"] = np.concatenate(group.all_gather(exact.vectors("user", few).numpy()))
+        arrays[f"all {model}"] = np.concatenate(group.all_gather(exact.vectors("user").numpy()))
         arrays[model] = np.concatenate(group.all_gather(exact.vectors("user").numpy())) @ exact.all_bundles().numpy().T
 
     steps, checkpoints = (
@@ -80,6 +83,11 @@ def measure(group, dataset, folder):
         going_on.run(range(8, 12), 8 * steps.pairs_per_step, 0.01)
         arrays[name] = whole(going_on.replica)
     found["dense agree"] = len(set(group.all_gather(steps.replica.model.encoder.tokens.detach().numpy().tobytes())))
+
+    for planners in (1, 2) if group.size == 2 else ():
+        with untrained(dataset, config_for(dataset, planners=planners, fanouts=[3, 2]), group) as steps:
+            steps.run(range(7), 0, 0.01)
+            arrays[f"{planners} planners"] = whole(steps.replica)
 
     for plan, kind in LAYOUTS:
         steps = untrained(dataset, config_for(dataset, plan=plan, tables=kind), group)
@@ -135,6 +143,14 @@ def test_samples_sharded_tables_and_ddp_together_resume_exactly(results, workers
 def test_inference_over_shards_is_exact(results, workers):
     for model in ("hclbr", "multicbr"):
         np.testing.assert_allclose(results[workers][model], results[1][model], atol=1e-4)
+        for count in (1, workers):
+            np.testing.assert_allclose(
+                results[count][f"few {model}"], results[1][f"all {model}"][[0, 1, 599]], atol=1e-5
+            )
+
+
+def test_two_workers_train_alike_with_one_planner_each_and_with_two(results):
+    np.testing.assert_array_equal(results[2]["1 planners"], results[2]["2 planners"])
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -159,22 +175,24 @@ def test_a_warm_start_is_the_same_at_any_worker_count(results, workers, plan, ta
     np.testing.assert_allclose(results[workers][f"warm {plan} {tables}"], results[1]["warm full replicated"], atol=1e-4)
 
 
-def stuck_in_a_step(rank, dataset, folder):
+def stalling(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/meeting", world_size=2, rank=rank)
-    group, dataset = ProcessGroup.joined(torch.device("cpu")), Dataset.open(dataset)
-    steps = stepper_for(dataset, group)
-    steps.run(range(1), 0, 0.01)
-    steps.run(range(1, 3), 0, 0.01)
-    stepper.STUCK_SECONDS = 1
-    if group.is_leader:
-        steps.run(range(3, 5), 0, 0.01)
-    time.sleep(60)
+    group = ProcessGroup.joined(torch.device("cpu"))
+    with group.watchdog(2):
+        # One waits for twice the limit while the other works, and then for one that is stuck.
+        until = time.monotonic() + 4 * rank
+        while time.monotonic() < until:
+            time.sleep(0.001)
+        group.barrier()
+        (folder / f"waited-{rank}").touch()
+        time.sleep(60 * rank)
+        group.barrier()
 
 
-def test_a_worker_whose_peer_is_stuck_ends_so_that_ray_restarts_them(tiny, tmp_path, capfd):
-    with pytest.raises(torch.multiprocessing.ProcessExitedException, match="process 0 terminated with exit code 1"):
-        torch.multiprocessing.spawn(stuck_in_a_step, (tiny.location.path, tmp_path), nprocs=2)
-    assert "Timeout" in capfd.readouterr().err
+def test_workers_wait_for_a_slow_peer_but_end_when_it_is_stuck(tmp_path, capfd):
+    with pytest.raises(torch.multiprocessing.ProcessExitedException, match="exit code 1"):
+        torch.multiprocessing.spawn(stalling, (tmp_path,), nprocs=2)
+    assert len(list(tmp_path.glob("waited-*"))) == 2 and "Timeout" in capfd.readouterr().err
 
 
 def test_the_preflight_fails_gradients_that_are_not_numbers(tiny, monkeypatch):

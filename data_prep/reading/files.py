@@ -79,6 +79,8 @@ class SourceFile(Part):
         except (pa.ArrowException, OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
             if "straddl" in str(error):
                 raise self._line_too_long() from error
+            if not self.location.is_local and "AWS Error" in str(error):
+                raise
             raise InputError(
                 f"{self.location} is truncated or damaged ({str(error)[:200]}). Export or copy it again."
             ) from error

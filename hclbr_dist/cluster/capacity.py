@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hclbr_common.errors import InputError
+from hclbr_dist.cluster.autoscaler import HEAD, autoscaling_config
 from hclbr_dist.config import Config
-from hclbr_dist.training.job import Placement
+from hclbr_dist.training.machine import Placement
 
 # For a GPU worker's sampling and batching.
 MOST_THREADS_PER_GPU = 8
@@ -34,26 +35,41 @@ def live_devices(device: str) -> int:
     return sum(slots if device == "cuda" else map(bool, slots))
 
 
-def node_types() -> list[NodeType]:
-    import ray
+def _total(nodes: Sequence[NodeType], resource: str) -> float:
+    return sum(node.most * node.resources.get(resource, 0) for node in nodes)
 
-    # Ray Train reads the autoscaler's limits from the same place; there is no public call for them.
-    scaling = ray._private.state.state.get_cluster_config()
-    groups = [g for g in (scaling.node_group_configs if scaling else ()) if g.max_count]
-    possible = [NodeType(g.max_count if g.max_count > 0 else UNLIMITED, dict(g.resources)) for g in groups]
 
-    def total(types: list[NodeType]) -> tuple[float, float]:
-        return (
-            sum(t.most * t.resources.get("GPU", 0) for t in types),
-            sum(t.most * t.resources.get("CPU", 0) for t in types),
-        )
+def node_types(config: Config) -> list[NodeType]:
+    """The nodes to place a job on. One on CPUs has none started for it while those that are up will do."""
+    live, threads = _live_nodes(), config.threads or 1
+    suffice = sum(node.slots("cpu", threads) for node in live) >= (config.workers or 1)
+    if suffice and config.device == "cpu":
+        return live
+    if (scaling := autoscaling_config()) is None:
+        if not _total(live, "GPU") and config.device is None:
+            raise InputError(
+                "No GPU is up, and this cluster does not say which nodes it can start. Set device=cuda or device=cpu."
+            )
+        possible = [node._replace(most=UNLIMITED) for node in live]
+        if not _total(live, "GPU") and config.device == "cuda":
+            possible.append(NodeType(UNLIMITED, {"CPU": threads, "GPU": 1}))
+    else:
+        possible = [node for node in live if HEAD in node.resources]
+        for name, described in scaling.get("available_node_types", {}).items():
+            most = min(place.get("max_workers", UNLIMITED) for place in (scaling, described))
+            if most and name != scaling["head_node_type"]:
+                possible.append(NodeType(most, described.get("resources", {})))
+    if suffice and not _total(possible, "GPU"):
+        return live
+    return max(live, possible, key=lambda nodes: (_total(nodes, "GPU"), _total(nodes, "CPU")))
 
-    return max(_live_nodes(), possible, key=total)
+
+def resources_of(device: str | None, threads: int) -> dict[str, int]:
+    return {"CPU": threads} | ({"GPU": 1} if device == "cuda" else {})
 
 
 def place_on(nodes: Sequence[NodeType], config: Config) -> Placement:
-    gpus = sum(node.most * int(node.resources.get("GPU", 0)) for node in nodes)
-    device = config.device or ("cuda" if gpus else "cpu")
+    device = config.device or ("cuda" if _total(nodes, "GPU") else "cpu")
     most = sum(node.most * node.slots(device, config.threads or 1) for node in nodes)
     one_node = max(node.slots(device, 1) for node in nodes)
     workers = config.workers or (one_node if device == "cuda" else 1)

@@ -15,7 +15,8 @@ from hclbr_dist.cluster.connection import connected, lasting, on_a_cluster
 from hclbr_dist.cluster.isolation import apart_from_caller
 from hclbr_dist.config import Config
 from hclbr_dist.store.run import RECORD, Run
-from hclbr_dist.training.job import InProcess, Placement, place_on_this_machine, run_job
+from hclbr_dist.training.job import InProcess, run_job
+from hclbr_dist.training.machine import Placement, place_on_this_machine
 from hclbr_dist.training.sizing import check_fits, sizes_of
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ def _train(dataset: Dataset, run: Run, group: Any) -> dict[str, Any]:
         # Ray does not say how large a GPU is, so this is the first chance to know.
         smallest = min(group.all_gather(torch.cuda.get_device_properties(group.device).total_memory))
         check_fits(sizes_of(dataset, run.config), run.config, group.size, math.inf, smallest)
-    metrics = run_worker(dataset, run, group, reporter := Reporter(group))
+    metrics = run_worker(dataset, run, group, reporter := Reporter(group), is_watched=True)
     reporter.finish(metrics)
     return metrics
 
@@ -51,7 +52,7 @@ class RayLauncher(ExitStack):
         if not on_a_cluster():
             return place_on_this_machine(config)
         self.enter_context(connected())
-        return place_on(node_types(), config)
+        return place_on(node_types(config), config)
 
     def launch(self, dataset: Dataset, run: Run) -> dict[str, Any]:
         return self.run(partial(_train, dataset, run), run.config)

@@ -29,7 +29,6 @@ from hclbr_dist.training.defaults import settle
 from hclbr_dist.training.stepper import Stepper, untrained
 
 TOLERANCE = 1e-3
-COLLECTIVES_SECONDS, PLAN_SECONDS = 60, 300
 Outcome = tuple[str, bool, str]
 
 
@@ -37,9 +36,8 @@ def _trial_run(dataset: Dataset, config: Config, group: ProcessGroup) -> tuple[f
     """The loss of ten steps and of ten more, and whether inference then gives finite vectors."""
     stepper = untrained(dataset, config, group)
     before, after = (stepper.run(range(at, at + 10), at * stepper.pairs_per_step, 0.05)["total"] for at in (0, 10))
-    with group.deadline(PLAN_SECONDS):
-        vectors = Inference(stepper.shard, stepper.replica).all_bundles()
-        return before, after, all(group.all_gather(bool(vectors.isfinite().all())))
+    vectors = Inference(stepper.shard, stepper.replica).all_bundles()
+    return before, after, all(group.all_gather(bool(vectors.isfinite().all())))
 
 
 def _gradients(stepper: Stepper, step: Step) -> list[torch.Tensor]:
@@ -83,10 +81,7 @@ def _checks(dataset: Dataset, config: Config, group: ProcessGroup) -> list[Outco
     import ray
 
     nodes = len(set(group.all_gather(ray.get_runtime_context().get_node_id())))
-    with group.deadline(COLLECTIVES_SECONDS):
-        outcomes = [
-            ("Collectives", collectives_work(group), f"{group.size} {group.device.type} workers, nodes: {nodes}")
-        ]
+    outcomes = [("Collectives", collectives_work(group), f"{group.size} {group.device.type} workers, nodes: {nodes}")]
     try:
         require_shared([dataset.location / MANIFEST], group)
         (dataset.location / f"rank-{group.rank}").write_json(group.rank)
@@ -97,12 +92,16 @@ def _checks(dataset: Dataset, config: Config, group: ProcessGroup) -> list[Outco
     outcomes.append(("Shared storage", True, f"every worker reads and writes {dataset.location.parent}"))
     for plan, tables in (("full", "replicated"), ("sampled", "sharded")):
         layout = Config.of(config.values() | {"plan": plan, "tables": tables})
-        with group.deadline(PLAN_SECONDS):
-            gap = gradient_error(dataset, layout, group)
+        gap = gradient_error(dataset, layout, group)
         before, after, finite = _trial_run(dataset, layout, group)
         found = f"gradients within {gap:.0e} of one worker's; the loss went from {before:.2f} to {after:.2f}"
         outcomes.append((f"plan={plan} tables={tables}", gap < TOLERANCE and after < before and finite, found))
     return outcomes + ([("W&B", *check_login(config.wandb_mode))] if group.is_leader else [])
+
+
+def _watched_checks(dataset: Dataset, config: Config, group: ProcessGroup) -> list[Outcome]:
+    with group.watchdog(config.stall_seconds):
+        return _checks(dataset, config, group)
 
 
 def check(storage: PathLike, **settings: Any) -> list[Outcome]:
@@ -120,6 +119,6 @@ def _check(folder: Location, config: Config) -> list[Outcome]:
                 placed = launcher.place(replace(config, workers=max(placed.workers, live_devices(placed.device))))
             dataset = prepare(synth(scratch, SynthOptions(max(400, 20 * placed.workers), 200, 300)), folder)
             config = placed.applied_to(settle(config, dataset, placed.workers))
-            return launcher.run(partial(_checks, dataset, config), config)
+            return launcher.run(partial(_watched_checks, dataset, config), config)
     finally:
         folder.remove()

@@ -1,5 +1,7 @@
 """A function on every worker of a Ray Train job."""
 
+import json
+import math
 import pickle
 import tempfile
 import time
@@ -15,21 +17,27 @@ from ray.experimental import internal_kv
 from ray.train.backend import Backend
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
 from hclbr_common.errors import Diverged, InputError
+from hclbr_common.watchdog import watchdog
+from hclbr_dist.cluster.autoscaler import wait_for_room, why_waiting
+from hclbr_dist.cluster.capacity import resources_of
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import COLLECTIVE_SECONDS, ProcessGroup
+from hclbr_dist.distributed.rendezvous import Rendezvous, use_interface_of
+from hclbr_dist.ops.memory import gpu_problem
 
 T = TypeVar("T")
-SECONDS_BETWEEN_REPORTS = 5
+SECONDS_BETWEEN_REPORTS, START_ATTEMPT_SECONDS = 5, 60
 
 
 class _WorkersJoinThemselves(Backend):
     share_cuda_visible_devices = True
 
 
-class _FileRendezvous(TorchConfig):
-    """torch's usual rendezvous listens on every interface and asks DNS for its own name. A file does neither."""
+class _OwnRendezvous(TorchConfig):
+    """Ray Train would make the process group before a worker could choose its interface, or look at its GPU."""
 
     @property
     def backend_cls(self) -> type:
@@ -79,51 +87,73 @@ class Reporter:
         ray.train.report(self._latest | final)
 
 
+def _join(gpu: bool, folder: str | None) -> ProcessGroup:
+    """Make the process group. Workers that keep to one machine's loopback meet in a `folder`, and open no port."""
+    context, address = ray.train.get_context(), ray.util.get_node_ip_address()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    use_interface_of(address)
+    store: dist.Store | None = None
+    if rank == 0 and folder:
+        # A restarted group must not read the last one's file.
+        store = dist.FileStore(f"{folder}/{uuid.uuid4().hex}")
+    elif rank == 0:
+        store = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
+    rendezvous = broadcast_from_rank_zero(store and Rendezvous.of(store))
+    store = store or rendezvous.connect()
+
+    problem = gpu_problem() if gpu else ""
+    store.set(
+        f"worker {rank}", json.dumps([ray.get_runtime_context().get_node_id(), problem and f"{address}: {problem}"])
+    )
+    nodes, problems = zip(*(json.loads(store.get(f"worker {other}")) for other in range(size)), strict=True)
+    if any(problems):
+        raise InputError(
+            f"{size} GPU workers started on {len(set(nodes))} nodes, but {sum(map(bool, problems))} cannot use "
+            f"their GPU, as on {max(problems)}. Mend those nodes."
+        )
+    timeout = timedelta(seconds=COLLECTIVE_SECONDS)
+    dist.init_process_group("nccl" if gpu else "gloo", None, timeout, size, rank, store)
+    return ProcessGroup.joined(get_device())
+
+
 def run_on_workers(work: Callable[[ProcessGroup], T], config: Config, private: bool) -> T:
     """Call `work` on each of the settled config's workers, and return the leader's result."""
-    gpu, threads = config.device == "cuda", config.threads or 1
-    backend, mistakes = "nccl" if gpu else "gloo", _Mistakes()
+    gpu, threads, workers, mistakes = config.device == "cuda", config.threads or 1, config.workers or 1, _Mistakes()
     on_loopback = ray.util.get_node_ip_address() in ("127.0.0.1", "::1")
 
     def in_worker() -> T | Exception:
         if reported := mistakes.first():
             return reported
         torch.set_num_threads(threads)
-        if on_loopback:
-            # A restarted group must not read the last one's file.
-            meeting, context = broadcast_from_rank_zero(uuid.uuid4().hex), ray.train.get_context()
-            ranks = context.get_world_size(), context.get_world_rank()
-            dist.init_process_group(
-                backend, f"file://{scratch}/{meeting}", timedelta(seconds=COLLECTIVE_SECONDS), *ranks
-            )
         try:
-            return work(ProcessGroup.joined(get_device()))
+            with watchdog(config.stall_seconds, waits_busily=True):
+                group = _join(gpu, scratch if on_loopback else None)
+            return work(group)
         except (InputError, Diverged) as error:
             # Returned, or Ray Train would retry what can only fail again. But if other workers are
             # still waiting for this one, only a failure frees them; the restarted group then returns it.
-            if mistakes.is_shared(error, dist.get_rank(), dist.get_world_size()):
+            if mistakes.is_shared(error, ray.train.get_context().get_world_rank(), workers):
                 return error
             raise
 
+    wait_for_room(resources := resources_of(config.device, threads), workers, config.wait_seconds)
+    # The wait for a lost node's replacement is Ray Train's, in turns of a fixed length.
+    failures = ray.train.FailureConfig(
+        config.max_failures, controller_failure_limit=math.ceil(config.wait_seconds / START_ATTEMPT_SECONDS)
+    )
     with tempfile.TemporaryDirectory(prefix="hclbr-") as scratch:
         trainer = (_PrivateTrainer if private else TorchTrainer)(
             in_worker,
-            torch_config=(_FileRendezvous if on_loopback else TorchConfig)(backend, timeout_s=COLLECTIVE_SECONDS),
-            scaling_config=ray.train.ScalingConfig(
-                num_workers=config.workers,
-                use_gpu=gpu,
-                resources_per_worker={"CPU": threads} | ({"GPU": 1} if gpu else {}),
-            ),
+            torch_config=_OwnRendezvous(),
+            scaling_config=ray.train.ScalingConfig(num_workers=workers, use_gpu=gpu, resources_per_worker=resources),
             # Checkpoints are in RUN, where a restarted worker finds them. Ray's own storage holds nothing.
-            run_config=ray.train.RunConfig(
-                name=f"hclbr-{uuid.uuid4().hex[:8]}",
-                storage_path=scratch,
-                failure_config=ray.train.FailureConfig(max_failures=config.max_failures),
-            ),
+            run_config=ray.train.RunConfig(f"hclbr-{uuid.uuid4().hex[:8]}", scratch, failure_config=failures),
         )
         try:
             result = trainer.fit().return_value
-        except ray.train.TrainingFailedError:
+        except ray.train.TrainingFailedError as failure:
+            if isinstance(getattr(failure, "controller_failure", None), WorkerGroupStartupTimeoutError):
+                raise TimeoutError(f"Lost workers were not replaced within wait_seconds: {why_waiting()}.") from failure
             if (result := mistakes.first()) is None:
                 raise
         except SystemExit as stop:

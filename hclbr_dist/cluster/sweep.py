@@ -17,7 +17,8 @@ from hclbr_common.errors import Diverged, InputError, Pruned
 from hclbr_common.lock import LOCK, locked
 from hclbr_common.options import plain_value
 from hclbr_common.storage import Location, PathLike
-from hclbr_dist.cluster.capacity import node_types, place_on
+from hclbr_dist.cluster.autoscaler import wait_for_room
+from hclbr_dist.cluster.capacity import node_types, place_on, resources_of
 from hclbr_dist.cluster.connection import connected, lasting
 from hclbr_dist.cluster.isolation import apart_from_caller
 from hclbr_dist.config import Config
@@ -107,7 +108,8 @@ def _trial(dataset: Dataset, folder: Location, settings: list[dict[str, Any]], p
             raise InputError(f"Not every node can see {folder} and {dataset.location}. Put them on shared storage.")
         if (run / PRUNED).exists():
             raise Pruned
-        metrics = run_job(dataset, run, Config.of(settings[params["trial"]]), InProcess(report))
+        config = Config.of(settings[params["trial"]])
+        metrics = run_job(dataset, run, config, InProcess(report, is_watched=True))
         ending = {"outcome": FINISHED, SCORE: metrics["validation"][DECIDING]}
     except Pruned:
         ending = {"outcome": PRUNED, SCORE: (run / PRUNED).read_json()}
@@ -151,7 +153,9 @@ def _sweep(
     with locked(folder), connected(), tempfile.TemporaryDirectory(prefix="hclbr-") as scratch:
         from ray import tune
 
-        placed = place_on(node_types(), Config.of({"threads": 1} | settings | {"workers": 1}))
+        one = Config.of({"threads": 1} | settings | {"workers": 1})
+        placed = place_on(node_types(one), one)
+        wait_for_room(resources_of(placed.device, placed.threads), 1, base.wait_seconds)
         machine = {"device": placed.device, "threads": placed.threads}
         trainable = partial(_trial, data, folder, [lean | settings | point | machine for point in points])
         results = tune.Tuner(

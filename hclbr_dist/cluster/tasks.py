@@ -8,8 +8,11 @@ from typing import Any
 
 from hclbr_common.errors import InputError
 from hclbr_common.storage import Location
-from hclbr_common.tasks import Map, MethodCall
-from hclbr_dist.cluster.capacity import node_types
+from hclbr_common.tasks import Map, MethodCall, Retried
+from hclbr_common.watchdog import STALL_SECONDS, watchdog
+from hclbr_dist.cluster.autoscaler import wait_for_room
+from hclbr_dist.cluster.capacity import node_types, resources_of
+from hclbr_dist.config import Config
 
 # Cores for a task that can use many.
 MOST_THREADS = 8
@@ -33,9 +36,11 @@ def on_ray(shared: Sequence[Location], gpus: int = 0) -> Map:
     """Runs tasks on nodes that must all see the `shared` places."""
     import ray
 
-    if not (nodes := [node.resources for node in node_types() if node.resources.get("GPU", 0) >= gpus]):
+    config = Config(device="cuda" if gpus else "cpu")
+    if not (nodes := [node.resources for node in node_types(config) if node.resources.get("GPU", 0) >= gpus]):
         raise InputError("--device is cuda, but the cluster has no GPU. Leave it out.")
     cores = max(1, min(MOST_THREADS, max(int(node.get("CPU", 0) / (node["GPU"] if gpus else 1)) for node in nodes)))
+    wait_for_room(resources_of(config.device, cores), 1, config.wait_seconds)
     owners: dict[str, Any] = {}
 
     # Ray unpickles this function, and `owners` with it, once in a process. It would end one after each GPU task.
@@ -45,9 +50,10 @@ def on_ray(shared: Sequence[Location], gpus: int = 0) -> Map:
             for place in shared:
                 if place.is_local and not place.exists():
                     raise InputError(f"Not every node can see {place.parent}. Put it on shared storage, or on S3.")
-            if isinstance(task, MethodCall):
-                task.owner = owners.setdefault(task.owner.key, task.owner)
-            return task()
+            if isinstance(inner := task.task if isinstance(task, Retried) else task, MethodCall):
+                inner.owner = owners.setdefault(inner.owner.key, inner.owner)
+            with watchdog(STALL_SECONDS, waits_busily=bool(gpus)):
+                return task()
         except InputError as error:
             return error
 

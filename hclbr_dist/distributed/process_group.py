@@ -1,10 +1,9 @@
 """The workers of a job, and what they can do together. A group of one needs no torch.distributed."""
 
-import faulthandler
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,9 +12,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hclbr_common.progress import say
+from hclbr_common.watchdog import watchdog
+from hclbr_dist.distributed.rendezvous import Rendezvous
 
 T = TypeVar("T")
-# Long enough for the slowest worker's share of loading or saving. Ray notices a frozen one much sooner.
+# One worker may wait long for another that is at work. It is the watchdog that notices when none is.
 COLLECTIVE_SECONDS = 7200
 
 
@@ -37,6 +38,10 @@ class ProcessGroup:
         group = dist.new_group(backend="gloo", timeout=timedelta(seconds=COLLECTIVE_SECONDS)) if self.size > 1 else None
         return ProcessGroup(self.rank, self.size, self.device, group)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In another process, host values go through that process's default group."""
+        return ProcessGroup, (self.rank, self.size, self.device)
+
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
@@ -48,16 +53,15 @@ class ProcessGroup:
     def alone(self) -> "ProcessGroup":
         return ProcessGroup(device=self.device)
 
-    @contextmanager
-    def deadline(self, seconds: float) -> Iterator[None]:
-        """End this process if it is held up, printing where. Ray sees a frozen process, but not a stuck collective."""
-        if self.size > 1:
-            faulthandler.dump_traceback_later(seconds, file=2, exit=True)
-        try:
-            yield
-        finally:
-            if self.size > 1:
-                faulthandler.cancel_dump_traceback_later()
+    def rendezvous(self) -> Rendezvous:
+        """Where other processes can meet, as these workers did."""
+        return Rendezvous.of(dist.distributed_c10d._get_default_store())
+
+    def watchdog(self, seconds: float) -> AbstractContextManager[None]:
+        """End this process once no worker has done anything for so long."""
+        # A connection of its own, since the workers' may be the very one that is held up.
+        shared = partial(self.rendezvous().connect().add, "activity") if self.size > 1 else None
+        return watchdog(seconds, shared, waits_busily=self.device.type == "cuda")
 
     def all_gather(self, value: T) -> list[T]:
         """Every worker's small value, in rank order."""

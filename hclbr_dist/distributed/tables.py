@@ -17,7 +17,7 @@ from hclbr_dist.ops.blocks import Block
 from hclbr_dist.ops.csr import CSR, distinct, key_of
 from hclbr_dist.ops.gradients import accumulating
 from hclbr_dist.ops.memory import scratch, upload, zeros
-from hclbr_dist.ops.updates import RowUpdate, adam, row_update
+from hclbr_dist.ops.updates import RowUpdate, adam
 
 ROWS_PER_SEED = 4096
 
@@ -53,9 +53,10 @@ class Tables(nn.Module, ABC):
                 drawn = rng.standard_normal((run.stop - first, width), np.float32)[run.start - first :]
                 self.values[self.ownership.rows(kind, run)] = torch.from_numpy(drawn * np.float32(spread))
 
+    @staticmethod
     @abstractmethod
-    def locate(self, nodes: list[np.ndarray], group: ProcessGroup) -> Lookup:
-        """Plan a step that reads `nodes`, without touching a row, so that it can be done ahead."""
+    def locate(ownership: Ownership, nodes: list[np.ndarray], group: ProcessGroup) -> Lookup:
+        """Plan a step that reads `nodes`, without the tables at hand, so that another process can do it."""
 
     @abstractmethod
     def forward(self, lookup: Lookup, added: Tensor | None) -> Tensor:
@@ -77,7 +78,8 @@ class ReplicatedTables(Tables):
         super().__init__(Ownership(counts, group.alone()), width, {"first_moment": width, "second_moment": width})
         self.weight = nn.Parameter(self.values)
 
-    def locate(self, nodes: list[np.ndarray], group: ProcessGroup) -> Lookup:
+    @staticmethod
+    def locate(ownership: Ownership, nodes: list[np.ndarray], group: ProcessGroup) -> Lookup:
         return Lookup(nodes)
 
     def forward(self, lookup: Lookup, added: Tensor | None) -> Tensor:
@@ -104,10 +106,11 @@ class ShardedTables(Tables):
         super().__init__(Ownership(counts, group), width, {"row_moment": 2})
         self._in_transit, self._gradients = in_transit, torch.empty(0)
 
-    def locate(self, nodes: list[np.ndarray], group: ProcessGroup) -> Lookup:
-        wanted, positions = distinct(np.concatenate(nodes), self.ownership.node_count)
-        route = Route(self.ownership, wanted, group)
-        asked = self.ownership.rows_of(route.send(wanted))
+    @staticmethod
+    def locate(ownership: Ownership, nodes: list[np.ndarray], group: ProcessGroup) -> Lookup:
+        wanted, positions = distinct(np.concatenate(nodes), ownership.node_count)
+        route = Route(ownership, wanted, group)
+        asked = ownership.rows_of(route.send(wanted))
         touched, requests = asked, Block.picking(np.arange(len(asked), dtype=np.int32)).csr
         if group.size > 1:
             positions, wanted = route.places[positions], wanted[route.order]
@@ -115,8 +118,8 @@ class ShardedTables(Tables):
             order = np.argsort(asked, kind="stable").astype(np.int32)
             starts = np.flatnonzero(np.diff(asked[order], prepend=-1, append=-1)).astype(np.int32)
             touched, requests = asked[order[starts[:-1]]], CSR.from_offsets(starts, order)
-        update = row_update(self.values, self.state["row_moment"], touched, requests)
-        exchange = _Exchange(route, placed(Block.picking(asked), self.device), update)
+        update = RowUpdate.on(group.device, touched, requests)
+        exchange = _Exchange(route, placed(Block.picking(asked), group.device), update)
         return Lookup(np.split(positions, np.cumsum([len(part) for part in nodes[:-1]])), wanted, asked, exchange)
 
     def forward(self, lookup: Lookup, added: Tensor | None) -> Tensor:
@@ -143,7 +146,8 @@ class ShardedTables(Tables):
         return torch.zeros_like(self.values).index_add_(0, rows, self._gradients.float() * share)
 
     def update(self, lookup: Lookup, step: int, rate: float, decay: float) -> None:
-        lookup.exchange.update(self._gradients, rate, decay, 1 / self.ownership.group.size)
+        share = 1 / self.ownership.group.size
+        lookup.exchange.update.apply(self.values, self.state["row_moment"], self._gradients, rate, decay, share)
 
 
 class _Fetched(torch.autograd.Function):

@@ -14,6 +14,7 @@ from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.ranking.state import State
 
+USERS_AT_ONCE = 1 << 21
 # Gives the bundles that a model has seen with each of some users.
 Seen = Callable[[np.ndarray], CSR]
 
@@ -37,25 +38,25 @@ class HeldOut:
         cls, dataset: Dataset, split: Split, most: int, group: ProcessGroup, seen: Sequence[Seen] = ()
     ) -> "HeldOut":
         """About `most` users at most, the same whatever the group's size."""
-        own = share(dataset.counts["user"], group.rank, group.size)
-        bundles = read_csr(dataset, "user_bundle", own, [split])
-        rows = np.flatnonzero(bundles.lengths)
-        users, bundles = rows + own.start, bundles.take(rows)
-        leaked, pairs = CSR.empty(len(rows)), int(bundles.lengths.sum())
-        for pairs_of in seen:
-            leaked = leaked.union(pairs_of(users))
-            bundles = bundles.without(leaked)
-        population = sum(group.all_gather(int(np.count_nonzero(bundles.lengths))))
-        rows = np.flatnonzero(
-            (bundles.lengths > 0) & (uniform(users, salt_for(f"scoring {split.name}")) * population < most)
-        )
+        own, holders, left_out = share(dataset.counts["user"], group.rank, group.size), [np.empty(0, np.int64)], 0
+
+        def unseen(users: np.ndarray, bundles: CSR) -> tuple[CSR, CSR]:
+            leaked = CSR.empty(len(users))
+            for pairs_of in seen:
+                leaked = leaked.union(pairs_of(users))
+            return bundles.without(leaked) if seen else bundles.packed(), leaked
+
+        for first in range(0, len(own), USERS_AT_ONCE):
+            bundles = read_csr(dataset, "user_bundle", some := own[first : first + USERS_AT_ONCE], [split])
+            rows = np.flatnonzero(bundles.lengths)
+            kept, _ = unseen(rows + some.start, bundles.take(rows))
+            holders.append(rows[kept.lengths > 0] + some.start)
+            left_out += len(bundles.values) - len(kept.values)
+        population = sum(group.all_gather(len(users := np.concatenate(holders))))
+        users = users[uniform(users, salt_for(f"scoring {split.name}")) * population < most]
+        bundles, leaked = unseen(users, read_csr(dataset, "user_bundle", users, [split]))
         return cls(
-            users[rows],
-            bundles.take(rows).packed(),
-            leaked.take(rows).packed(),
-            population,
-            sum(group.all_gather(len(rows))),
-            sum(group.all_gather(pairs - int(bundles.lengths.sum()))),
+            users, bundles, leaked, population, sum(group.all_gather(len(users))), sum(group.all_gather(left_out))
         )
 
     def pairs(self) -> np.ndarray:

@@ -98,12 +98,7 @@ def _translated(run: Run, state: State, dataset: Dataset, test: HeldOut) -> tupl
         say(f"{listed} in {dataset.location} are new to {run.location}. Is it the same catalogue?")
 
     def training(relation: str, sources: np.ndarray) -> CSR:
-        source, target = ends(relation)
-        return (
-            read_csr(dataset, relation, range(dataset.counts[source]), TRAINING)
-            .take(sources)
-            .renumbered(theirs[target])
-        )
+        return read_csr(dataset, relation, sources, TRAINING).renumbered(theirs[ends(relation)[1]])
 
     if (theirs["bundle"] == UNKNOWN).any():
         # Only the content encoder can say anything of a new item.

@@ -91,12 +91,18 @@ def _shuffled(position: int, count: int, key: np.uint64) -> int:
 @kernel
 def _pairs(history: CSR, done: int, size: int, key: np.uint64) -> tuple[np.ndarray, np.ndarray]:
     first, count = history.starts[0], np.int64(history.ends[-1] - history.starts[0])
-    rows, bundles = np.empty(size, np.int32), np.empty(size, np.int32)
+    rows, edges = np.zeros(size, np.int32), np.empty(size, np.int64)
     for at in range(size):
         passes, position = divmod(done + at, count)
-        edge = first + _shuffled(position, count, mix(key + np.uint64(passes)))
-        rows[at], bundles[at] = first_at_least(history.ends, 0, len(history.ends), edge + 1), history.values[edge]
-    return rows, bundles
+        edges[at] = first + _shuffled(position, count, mix(key + np.uint64(passes)))
+    # Binary searches for the edges' rows, in step with each other, so that their cache misses overlap.
+    left = len(history.starts)
+    while left > 1:
+        half = left // 2
+        for at in range(size):
+            rows[at] += half * (history.starts[np.uint64(rows[at] + half)] <= edges[at])
+        left -= half
+    return rows, history.values[edges]
 
 
 @kernel

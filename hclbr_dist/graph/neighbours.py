@@ -1,17 +1,23 @@
 """Where a step's neighbours come from: whole graphs, or DGL samples of the owners' shards."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from hclbr_dist.distributed.ownership import Route
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.augmentation import EdgeDropout
+from hclbr_dist.graph.dgl_graph import DglGraph
 from hclbr_dist.graph.dgl_import import import_dgl
 from hclbr_dist.graph.shards import Shard
-from hclbr_dist.ops.csr import CSR
+from hclbr_dist.ops.compiling import kernel
+from hclbr_dist.ops.csr import CSR, Array
+from hclbr_dist.ops.lanes import prefetch
+
+# In rows, and then in neighbours.
+AHEAD, LINE, MOST_PREFETCHED = 8, 16, 128
 
 
 class Request(NamedTuple):
@@ -46,56 +52,77 @@ class SampledNeighbours:
 
     def __init__(self, shard: Shard, fanouts: Sequence[int], group: ProcessGroup) -> None:
         self._shard, self._fanouts, self._group = shard, np.array(fanouts, np.int32), group
-        self._dgl = import_dgl()
-        sizes = {"node": shard.ownership.node_count, "row": shard.ownership.row_count}
-        no_edge_ids = torch.empty(0, dtype=torch.int32)
-        self._graphs = {}
-        for name, graph in shard.graphs.items():
-            csc = *map(torch.from_numpy, (graph.offsets, graph.neighbours)), no_edge_ids
-            self._graphs[name] = self._dgl.heterograph({("node", "to", "row"): ("csc", csc)}, sizes, idtype=torch.int32)
+        import_dgl()
+
+    @cached_property
+    def _graph(self) -> DglGraph:
+        """Each process that samples makes its own, over the same arrays."""
+        arrays = {name: (graph.offsets, graph.neighbours) for name, graph in self._shard.graphs.items()}
+        return DglGraph(arrays, self._shard.ownership.node_count)
 
     def find(self, requests: Sequence[Request], dropout: EdgeDropout | None, seed: int) -> list[Answer]:
-        ownership, kinds = self._shard.ownership, len(self._fanouts)
+        degrees = [self._shard.graphs[request.graph].degrees.take(request.nodes) for request in requests]
+        fanouts = [self._fanouts.take(request.depths, mode="clip") for request in requests]
+        self._graph.seed(seed)
+        if self._group.size == 1:
+            found = [self._sample(r.graph, r.nodes, most) for r, most in zip(requests, fanouts, strict=True)]
+        else:
+            found = self._from_owners(requests, np.concatenate(fanouts), np.concatenate(degrees))
+        return [
+            (
+                lists.drop_edges(request.nodes, *dropout) if dropout else lists.packed(),
+                np.divide(degree, np.maximum(lists.lengths, 1), dtype=np.float32),
+            )
+            for request, lists, degree in zip(requests, found, degrees, strict=True)
+        ]
+
+    def _from_owners(self, requests: Sequence[Request], fanouts: np.ndarray, degrees: np.ndarray) -> list[CSR]:
+        ownership, sizes = self._shard.ownership, [len(request.nodes) for request in requests]
         nodes = np.concatenate([request.nodes for request in requests])
-        # A node's job says which graph to sample, and with which fan-out.
-        jobs = np.concatenate(
-            [at * kinds + np.minimum(r.depths, kinds - 1, dtype=np.int64) for at, r in enumerate(requests)]
-        )
-        degrees = np.concatenate([self._shard.graphs[r.graph].degrees[r.nodes] for r in requests])
-        lengths = np.minimum(degrees, self._fanouts[jobs % kinds])
-
         route = Route(ownership, nodes, self._group)
+        # A node travels with the request that it belongs to, and with its depth.
+        jobs = np.concatenate([r.depths.astype(np.int64) | at << 8 for at, r in enumerate(requests)])
         asked = route.send(jobs << 32 | nodes)
-        sampled = self._sample(
-            [r.graph for r in requests], ownership.rows_of(asked.astype(np.int32)), asked >> 32, seed
-        )
-        expected = lengths[route.order]
-        found = CSR.from_lengths(expected, route.answer(sampled.values, sampled.lengths, expected)).take(route.places)
+        rows, most = ownership.rows_of(asked.astype(np.int32)), self._fanouts.take(asked >> 32 & 0xFF, mode="clip")
+        places = [np.flatnonzero(asked >> 40 == at) for at in range(len(requests))]
+        parts = [self._sample(r.graph, rows[at], most[at]) for r, at in zip(requests, places, strict=True)]
+        order = np.empty(len(asked), np.int32)
+        order[np.concatenate(places)] = np.arange(len(asked))
+        sampled, expected = CSR.joined(parts).take(order).packed(), np.minimum(degrees, fanouts)[route.order]
+        found = CSR.from_lengths(expected, route.answer(sampled.values, sampled.lengths, expected))
+        return [found.take(own) for own in np.split(route.places, np.cumsum(sizes[:-1]))]
 
-        answers: list[Answer] = []
-        scale = np.divide(degrees, np.maximum(lengths, 1), dtype=np.float32)
-        for request, end in zip(requests, np.cumsum([len(r.nodes) for r in requests]), strict=True):
-            rows = slice(end - len(request.nodes), end)
-            lists = found.take(rows)
-            answers.append((lists.drop_edges(request.nodes, *dropout) if dropout else lists.packed(), scale[rows]))
-        return answers
+    def _sample(self, name: str, rows: np.ndarray, fanouts: np.ndarray) -> CSR:
+        graph = self._shard.graphs[name]
+        offsets, values, is_long = _short_lists(graph.offsets, graph.neighbours, rows, fanouts)
+        for fanout in set(self._fanouts.tolist()):
+            if len(at := np.flatnonzero(is_long & (fanouts == fanout))):
+                _fill(values, offsets[at], self._graph.sample(name, rows[at], fanout), graph.neighbours)
+        return CSR.from_offsets(offsets, values)
 
-    def _sample(self, graphs: list[str], rows: np.ndarray, jobs: np.ndarray, seed: int) -> CSR:
-        self._dgl.seed(seed % 2**31)
-        starts, ends = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
-        samples, filled = [np.empty(0, np.int32)], 0
-        for job in np.flatnonzero(np.bincount(jobs)):
-            graph, depth = divmod(job, len(self._fanouts))
-            at, fanout = np.flatnonzero(jobs == job), int(self._fanouts[depth])
-            lengths = np.minimum(self._shard.graphs[graphs[graph]].csr.take(rows[at]).lengths, fanout)
-            ends[at] = filled + lengths.cumsum()
-            starts[at] = ends[at] - lengths
-            if lengths.any():
-                seeds = {"row": torch.from_numpy(rows[at])}
-                sample = self._dgl.sampling.sample_neighbors(
-                    self._graphs[graphs[graph]], seeds, int(lengths.max()), copy_ndata=False, copy_edata=False
-                )
-                # The edges come grouped by seed, in the seeds' order.
-                samples.append(sample.edges()[0].numpy())
-                filled += len(samples[-1])
-        return CSR(starts, ends, np.concatenate(samples)).packed()
+
+@kernel
+def _short_lists(offsets: Array, neighbours: Array, rows: Array, fanouts: Array) -> tuple[Array, Array, Array]:
+    """Room for each row's sample. A list that is no longer than its fan-out is its own, and is copied in."""
+    starts, lengths = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
+    for at, row in enumerate(rows):
+        starts[at], lengths[at] = offsets[np.uint64(row)], offsets[np.uint64(row + 1)] - offsets[np.uint64(row)]
+    places = np.zeros(len(rows) + 1, np.int32)
+    for at in range(len(rows)):
+        places[at + 1] = places[at] + min(lengths[at], fanouts[at])
+    values = np.empty(places[-1], np.int32)
+    for at in range(len(rows)):
+        # DGL waits for each row's memory in turn, so a long list's is asked for here.
+        ahead = min(at + AHEAD, len(rows) - 1)
+        for line in range(0, min(lengths[ahead], MOST_PREFETCHED) + LINE - 1, LINE):
+            prefetch(neighbours, starts[ahead] + line)
+        for nth in range(lengths[at] if lengths[at] <= fanouts[at] else 0):
+            values[np.uint64(places[at] + nth)] = neighbours[np.uint64(starts[at] + nth)]
+    return places, values, lengths > fanouts
+
+
+@kernel
+def _fill(values: Array, starts: Array, edges: Array, neighbours: Array) -> None:
+    for at, start in enumerate(starts):
+        for nth in range(edges.shape[1]):
+            values[np.uint64(start + nth)] = neighbours[np.uint64(edges[at, nth])]

@@ -1,6 +1,7 @@
 """The layers of one training step, found from the model's views: just the rows that its batch needs."""
 
 from collections.abc import Generator
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from hclbr_dist.graph.shards import Shard
 from hclbr_dist.models.replica import Replica
 from hclbr_dist.models.views import Hop, Layer, View
 from hclbr_dist.ops.blocks import Block
+from hclbr_dist.ops.compiling import kernel
 from hclbr_dist.ops.csr import CSR, distinct, key_of
 
 _Walk = Generator[Request | None, Answer, None]
@@ -23,15 +25,16 @@ _Walk = Generator[Request | None, Answer, None]
 class Planner:
     def __init__(self, shard: Shard, replica: Replica, config: Config, group: ProcessGroup) -> None:
         """`group` must be one of its own if steps are planned on another thread."""
-        self._shard, self._replica, self._config, self._group = shard, replica, config, group
+        self._shard, self._views, self._config, self._group = shard, replica.model.views, config, group
+        self._locate = partial(replica.tables.locate, replica.tables.ownership)
         is_full = config.plan == "full"
         self._neighbours = AllNeighbours(shard) if is_full else SampledNeighbours(shard, config.fanouts, group)
         self._whole_scales: dict[Hop, np.ndarray] = {}
 
     def plan(self, nodes: np.ndarray, step: int, dropout: EdgeDropout | None) -> tuple[list[list[Layer]], Lookup]:
         """Each view's layers that give these sorted nodes, and the rows of the tables that they read."""
-        views: list[list[Layer]] = [[] for _ in self._replica.model.views]
-        walks = [self._walk(*both, nodes, step) for both in zip(self._replica.model.views.values(), views, strict=True)]
+        views: list[list[Layer]] = [[] for _ in self._views]
+        walks = [self._walk(*both, nodes, step) for both in zip(self._views.values(), views, strict=True)]
         # The views walk in step with each other, so that one exchange answers a request of each.
         asking, turn = {walk: request for walk in walks if (request := next(walk))}, 0
         while asking:
@@ -40,7 +43,7 @@ class Planner:
             asking = {walk: request for walk, answer in answers if (request := walk.send(answer))}
 
         reads = [own for layers in views for own in (layers[0].wanted, layers[0].block.csr.values)]
-        lookup = self._replica.tables.locate(reads, self._group)
+        lookup = self._locate(reads, self._group)
         for layers, wanted, columns in zip(views, lookup.positions[::2], lookup.positions[1::2], strict=True):
             layers[0] = self._reading(layers[0], lookup.nodes, wanted, columns)
         return views, lookup
@@ -88,9 +91,27 @@ class Planner:
         if not hop.is_mean:
             if nodes is None and hop not in self._whole_scales:
                 self._whole_scales[hop] = hop.column_scale(self._degrees(hop))
-            scale = self._whole_scales[hop] if nodes is None else hop.column_scale(self._degrees(hop)[nodes])
+            if nodes is None:
+                scale = self._whole_scales[hop]
+            else:
+                scale = hop.column_scale(_degrees_of_used(self._degrees(hop), nodes, columns))
             block = block._replace(column_scale=scale)
         return layer._replace(block=block, wanted=wanted)
+
+
+@kernel
+def _degrees_of_used(degrees: np.ndarray, nodes: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Each look-up misses the cache, so the nodes that only another view reads are left at 0."""
+    found, used = np.zeros(len(nodes), np.int32), np.empty(len(nodes) + 1, np.int32)
+    for column in columns:
+        found[np.uint64(column)] = 1
+    count = 0
+    for at in range(len(nodes)):
+        used[np.uint64(count)] = at
+        count += found[at]
+    for at in used[:count]:
+        found[np.uint64(at)] = degrees[np.uint64(nodes[np.uint64(at)])]
+    return found
 
 
 def _passing_the_rest(block: Block, nodes: np.ndarray, gathering: slice) -> Block:

@@ -37,16 +37,18 @@ class Step(NamedTuple):
 
 class Steps:
     def __init__(self, shard: Shard, replica: Replica, config: Config, group: ProcessGroup) -> None:
-        self._replica, self._config, self._device = replica, config, group.device
+        self._attributes, self._config, self._device = replica.attributes, config, group.device
         self._planner = Planner(shard, replica, config, group)
         self._nodes = np.arange(shard.ownership.node_count * (config.tables == "replicated"), dtype=np.int32)
-        self._all_content = replica.content(self._nodes)
+        self._all_content = replica.content(self._nodes) if len(self._nodes) else None
 
     def of(self, drawn: Drawn, step: int, epoch: int) -> Step:
         device = self._device
         planned, lookup = self._planner.plan(drawn.nodes, step, augmentation.edge_dropout(self._config, epoch))
         views = [[Layer(placed(b, device), upload(at, device), hop, n) for b, at, hop, n in own] for own in planned]
-        content = self._all_content if lookup.own_rows is None else self._replica.content(lookup.own_rows)
+        content = self._all_content
+        if self._attributes and lookup.own_rows is not None:
+            content = self._attributes.take(lookup.own_rows, device)
         *pairs, users, positives = (upload(array, device) for array in drawn[1:])
         return Step(drawn, Batch._make([*pairs, Members(users), Members(positives)]), views, lookup, content)
 

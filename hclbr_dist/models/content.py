@@ -18,6 +18,7 @@ from hclbr_dist.ops.aggregate import AnyBlock, aggregate, placed
 from hclbr_dist.ops.blocks import Block
 from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.memory import upload
+from hclbr_dist.ops.shared_memory import shared_copy
 
 # Sets how fast the layer learns beside the nodes' own rows.
 INPUT_SCALE = 0.5
@@ -57,6 +58,12 @@ class Attributes:
             for batch in dataset.attribute_batches(kind, numbers=ownership.numbers(kind))
         )
         return cls(vocabulary, ownership.row_count, parts)
+
+    def share(self) -> None:
+        """Move to memory that planner processes can map."""
+        offsets = np.append(self._tokens.starts, self._tokens.ends[-1:])
+        self._tokens = CSR.from_offsets(shared_copy(offsets), shared_copy(self._tokens.values))
+        self._vectors = {kind: tuple(map(shared_copy, own)) for kind, own in self._vectors.items()}
 
     def take(self, rows: np.ndarray, device: torch.device) -> Content:
         tokens, vectors = self._tokens.take(rows).packed(), {}

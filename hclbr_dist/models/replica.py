@@ -23,10 +23,11 @@ class Replica(Parameters):
         sharded = config.tables == "sharded"
         tables = ShardedTables(*shape, group, self.model.precision) if sharded else ReplicatedTables(*shape, group)
         super().__init__(tables, self.model, group)
-        self._attributes = vocabulary and Attributes.of_tables(vocabulary, dataset, tables.ownership)
+        # None if there are none, or once they have been added into the tables.
+        self.attributes = Attributes.of_tables(vocabulary, dataset, tables.ownership) if vocabulary else None
 
     def content(self, rows: np.ndarray) -> Content | None:
-        return self._attributes.take(rows, self.tables.device) if self._attributes else None
+        return self.attributes.take(rows, self.tables.device) if self.attributes else None
 
     def encode(self, content: Content | None) -> Tensor | None:
         return self.model.encoder(content) if self.model.encoder and content else None
@@ -35,11 +36,15 @@ class Replica(Parameters):
     def inputs(self, kind: str, numbers: range | np.ndarray) -> Tensor:
         """What the views start from: the rows of some of this worker's nodes, plus their encoded attributes."""
         values, shift = self.tables.values, self.tables.ownership.row_offset(kind)
-        if isinstance(numbers, range) and not self._attributes:
+        if isinstance(numbers, range) and not self.attributes:
             return values[numbers.start + shift : numbers.stop + shift]
         rows = shift + (np.arange(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers)
-        own, encoded = take(values, upload(rows, values.device)), self.encode(self.content(rows))
-        return own if encoded is None else own.add_(encoded)
+        own = take(values, upload(rows, values.device))
+        for first in range(0, len(rows), ROWS_AT_ONCE):
+            some = slice(first, first + ROWS_AT_ONCE)
+            if (encoded := self.encode(self.content(rows[some]))) is not None:
+                own[some] += encoded
+        return own
 
     @torch.no_grad()
     def add_content(self, rows: np.ndarray, times: float) -> None:

@@ -118,6 +118,8 @@ def distinct(numbers: np.ndarray, bound: int) -> tuple[np.ndarray, np.ndarray]:
     """The sorted distinct numbers, all below `bound`, and where each given one stands among them."""
     if bound <= 16 * len(numbers):
         return _distinct_by_marking(numbers, bound)
+    if bound <= 256 * len(numbers):
+        return _distinct_by_bits(numbers, bound)
     keys = numbers.astype(np.int64) << 32
     keys |= np.arange(len(keys))
     keys.sort()
@@ -214,6 +216,33 @@ def _distinct_by_marking(numbers: np.ndarray, bound: int) -> tuple[np.ndarray, n
     for at in range(len(numbers)):
         positions[at] = place[np.uint64(numbers[at])]
     return found[:count], positions
+
+
+@kernel(inline="always")
+def _ones(word: np.uint64) -> int:
+    """LLVM makes one instruction of this."""
+    word -= (word >> np.uint64(1)) & np.uint64(0x5555555555555555)
+    word = (word & np.uint64(0x3333333333333333)) + ((word >> np.uint64(2)) & np.uint64(0x3333333333333333))
+    word = (word + (word >> np.uint64(4))) & np.uint64(0x0F0F0F0F0F0F0F0F)
+    return int(np.int64((word * np.uint64(0x0101010101010101)) >> np.uint64(56)))
+
+
+@kernel
+def _distinct_by_bits(numbers: np.ndarray, bound: int) -> tuple[np.ndarray, np.ndarray]:
+    """A number's position is how many bits are set before its own."""
+    words, one = np.zeros(bound // 64 + 1, np.uint64), np.uint64(1)
+    for number in numbers:
+        words[np.uint64(number >> 6)] |= one << np.uint64(number & 63)
+    before, count = np.empty(len(words), np.int32), 0
+    for at in range(len(words)):
+        before[at] = count
+        count += _ones(words[at])
+    found, positions = np.empty(count, np.int32), np.empty(len(numbers), np.int32)
+    for at, number in enumerate(numbers):
+        word = np.uint64(number >> 6)
+        positions[at] = before[word] + _ones(words[word] & ((one << np.uint64(number & 63)) - one))
+        found[np.uint64(positions[at])] = number
+    return found, positions
 
 
 @kernel

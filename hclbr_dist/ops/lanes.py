@@ -105,10 +105,12 @@ def store(_: Any, matrix: Any, row: Any, lanes: Any) -> Any:
 @intrinsic
 def prefetch(_: Any, matrix: Any, row: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        start = builder.bitcast(_pointer(context, builder, signature, arguments), cgutils.voidptr_t)
+        data = context.make_array(matrix)(context, builder, arguments[0]).data
+        start = builder.gep(data, [context.cast(builder, arguments[1], row, types.intp)])
+        start = builder.bitcast(start, cgutils.voidptr_t)
         shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
         function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
-        for line in range(0, matrix.dtype.size, 64):
+        for line in range(0, getattr(matrix.dtype, "size", 1), 64):
             builder.call(function, [builder.gep(start, [_INT32(line)]), _INT32(0), _INT32(3), _INT32(1)])
 
     return types.void(matrix, row), emit

@@ -1,6 +1,7 @@
 """Where matrices live, and which form of an operation runs there."""
 
 import math
+import threading
 import weakref
 from collections import defaultdict
 
@@ -13,11 +14,21 @@ KERNEL_DEVICES: tuple[str, ...] = ("cpu",)
 # Buffers come in sizes that grow by this factor, so that a step's fit those that the last one has freed.
 GROWTH = 1.2
 _idle_buffers: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+_on_host = threading.Event()
 
 
 def has_kernels(device: torch.device) -> bool:
     """Whether operations on this device run as Numba kernels, rather than as plain torch."""
     return device.type in KERNEL_DEVICES
+
+
+def gpu_problem() -> str:
+    """Why torch cannot use a GPU here, if it cannot. Its count of them comes from NVML, and ignores the driver."""
+    if torch.cuda.is_available():
+        return ""
+    if torch.cuda.device_count():
+        return f"the NVIDIA driver cannot run torch's CUDA {torch.version.cuda}, and needs updating"
+    return "torch sees no GPU"
 
 
 def _aligned_bytes(size: int) -> np.ndarray:
@@ -54,9 +65,16 @@ def release_scratch() -> None:
     _idle_buffers.clear()
 
 
+def keep_on_host() -> None:
+    """For a process that plans steps for another one, which will do the uploading."""
+    _on_host.set()
+
+
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Start a copy to the device. From pinned memory, it does not wait for the work that is queued there."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
+    if _on_host.is_set():
+        return tensor
     if device.type != "cuda":
         return tensor.to(device)
     # A new thread's current device is the first, which may be another worker's.

@@ -1,8 +1,7 @@
 """Optimiser steps, each in one pass over the rows."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,8 +20,6 @@ ROW_BETA = 0.99
 # Unused rows would decay into subnormal floats, which some processors handle many times slower.
 ABOVE_SUBNORMAL = 1e-30
 AHEAD, LANES = 8, 32
-# Takes the gradients, the rate, the weight decay and the share.
-RowUpdate = Callable[[Tensor, float, float, float], None]
 
 
 def adam(values: Tensor, gradient: Tensor, moments: list[Tensor], step: int, rate: float, decay: float) -> None:
@@ -38,23 +35,30 @@ def adam(values: Tensor, gradient: Tensor, moments: list[Tensor], step: int, rat
     torch_adam(*lists, **settings | {"fused": True, "amsgrad": False, "maximize": False})
 
 
-def row_update(table: Tensor, state: Tensor, rows: np.ndarray, entries: CSR) -> RowUpdate:
-    """Plan Adam for some rows alone, with no first moment and one second moment a row.
+class RowUpdate(NamedTuple):
+    """Adam for some rows alone, with no first moment and one second moment a row. It can be planned ahead."""
 
-    `entries` lists each row's gradients. Every one brings its own weight decay, and their sum is scaled by `share`.
-    `state` holds a row's second moment, and the weight of the updates behind it, which corrects its bias.
-    """
+    rows: Any
+    # Each row's gradients: a CSR for the kernel, or else their sums and counts on the device.
+    entries: Any
 
-    def with_kernel(gradients: Tensor, rate: float, decay: float, share: float) -> None:
-        arguments = records(table), records(state), state.numpy(), rows, *entries, records(gradients)
-        _update_rows(*arguments, *map(np.float32, (rate, decay, share)))
+    @classmethod
+    def on(cls, device: torch.device, rows: np.ndarray, entries: CSR) -> "RowUpdate":
+        if has_kernels(device):
+            return cls(rows, entries)
+        counts = upload(entries.lengths.astype(np.float32), device)
+        return cls(upload(rows.astype(int), device), (Bags.on(device, entries), counts))
 
-    if has_kernels(device := table.device):
-        return with_kernel
-    at, counts = upload(rows.astype(int), device), upload(entries.lengths.astype(np.float32), device)
-    sums = Bags.on(device, entries)
+    def apply(self, table: Tensor, state: Tensor, gradients: Tensor, rate: float, decay: float, share: float) -> None:
+        """Every gradient brings its own weight decay, and their sum is scaled by `share`.
 
-    def with_torch(gradients: Tensor, rate: float, decay: float, share: float) -> None:
+        `state` holds a row's second moment, and the weight of the updates behind it, which corrects its bias.
+        """
+        if isinstance(self.entries, CSR):
+            arguments = records(table), records(state), state.numpy(), self.rows, *self.entries, records(gradients)
+            _update_rows(*arguments, *map(np.float32, (rate, decay, share)))
+            return
+        at, (sums, counts) = self
         values = take(table, at)
         summed = sums(gradients.float()).addcmul_(counts[:, None], values, value=decay).mul_(share)
         squares = summed.square().mean(1)
@@ -62,8 +66,6 @@ def row_update(table: Tensor, state: Tensor, rows: np.ndarray, entries: CSR) -> 
         state.index_copy_(0, at, moments)
         values.addcdiv_(summed, (moments[:, :1] / moments[:, 1:]).sqrt() + EPSILON, value=-rate)
         table.index_copy_(0, at, values)
-
-    return with_torch
 
 
 @threaded

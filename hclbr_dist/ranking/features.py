@@ -61,7 +61,7 @@ def _embedding_scores(
 def candidates_for(pool: CandidatePool, audience: Audience, k: int) -> Candidates:
     """A candidate's features do not depend on which others there are, so filters leave scores alone."""
     state = pool.state
-    found, walked, peaks = walk(audience, state.links, state.popularity, pool.allowed, _seeds(pool, audience, k))
+    found, walked, peaks = walk(audience, state.walked_links, state.popularity, pool.allowed, _seeds(pool, audience, k))
     lists = listed(found)
     users, bundles = lists.pairs()
     users = users.astype(np.int32)

@@ -27,22 +27,22 @@ from hclbr_dist.ranking.catalogue import Catalogue
 from hclbr_dist.ranking.cecf import Cecf, purchases_by_group
 from hclbr_dist.ranking.search import Index
 from hclbr_dist.store.arrays import Arrays
-from hclbr_dist.store.snapshot import Snapshot
+from hclbr_dist.store.snapshot import Links, Snapshot
 
 SHALLOWEST_ORDER = 512
 USERS_TUNING_INDEX = 300
 
 
 class State:
-    def __init__(self, model: Location, name: str, config: Config) -> None:
-        """`name` is evaluation or serving."""
+    def __init__(self, model: Location, name: str, config: Config, copied_to: Location | None = None) -> None:
+        """`name` is evaluation or serving. That folder of the model's may have been `copied_to` this machine."""
         self.config, self.catalogue = config, Catalogue(model)
         self.model, serves = None, name == "serving"
         if config.has_embeddings:
             self.model = stored_model(model, config) if serves else build_model(config)
         self.embedding_names = self.model.embedding_names() if self.model else []
         width = len(self.embedding_names) * config.embedding_size
-        self._snapshot = snapshot = Snapshot(model / name, self.catalogue.counts, width)
+        self._snapshot = snapshot = Snapshot(copied_to or model / name, self.catalogue.counts, width)
         self.links, self.popularity, self.bundle_vectors = snapshot.links, snapshot.popularity, snapshot.bundle_vectors
         snapshot.arrays.map_all()
         if self.model and serves:
@@ -50,6 +50,10 @@ class State:
             self._fold_in = FoldIn(self.model, tables, snapshot.arrays, self.catalogue.counts, {})
         self._made: dict[object, Any] = {}
         self._lock = thread_lock()
+
+    @property
+    def walked_links(self) -> Links:
+        return self.links._replace(user_item=self._snapshot.item_counts)
 
     def count(self, kind: str) -> int:
         return len(self.popularity[kind])

@@ -23,7 +23,7 @@ from hclbr_common.errors import InputError
 from hclbr_common.lock import LOCK, locked
 from hclbr_common.progress import say, tracked
 from hclbr_common.storage import Location, PathLike
-from hclbr_common.tasks import Map, MethodCall, in_threads
+from hclbr_common.tasks import Map, MethodCall, Retried, in_threads
 from hclbr_dist.config import RecommendOptions
 from hclbr_dist.ranking.state import CandidatePool
 from hclbr_dist.serving.filters import listed_ids, on_offer
@@ -93,10 +93,10 @@ def recommend(
     job = _Job(finished, options, uuid.uuid4().hex)
     parts = _audience_parts(job, users, users_file)
     job.options, job.user_count = _settled(job), sum(map(len, parts))
-    facts, offer_digest = next(run_tasks([MethodCall(job, "facts")], 1))
+    facts, offer_digest = next(run_tasks([Retried(MethodCall(job, "facts"))], 1))
     summary = {"users": job.user_count, "k": options.k} | facts
     if file:
-        tables = run_tasks([MethodCall(job, "table", (part,)) for part in parts], 1)
+        tables = run_tasks([Retried(MethodCall(job, "table", (part,))) for part in parts], 1)
         summary["rows"] = file.write(tracked(tables, "Recommending", len(parts)))
     else:
         with locked(target):
@@ -186,7 +186,7 @@ def _write_parts(
         (folder / PLAN).write_json(plan)
     files = [folder / f"part-{number:05d}.parquet" for number in range(len(parts))]
     tasks = [
-        MethodCall(job, "write", (part, file))
+        Retried(MethodCall(job, "write", (part, file)))
         for part, file in zip(parts, files, strict=True)
         if not OutputFile(file).is_whole()
     ]

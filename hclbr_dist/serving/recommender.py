@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 
 from data_prep.idmap import UNKNOWN
 from data_prep.reading.arrays import as_column, as_table
@@ -20,6 +19,7 @@ from hclbr_common.storage import PathLike
 from hclbr_common.tasks import thread_lock
 from hclbr_dist.config import RecommendOptions
 from hclbr_dist.ops.csr import CSR
+from hclbr_dist.ops.memory import gpu_problem
 from hclbr_dist.ops.topk import NOTHING
 from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.ranking.catalogue import SEPARATORS, Catalogue, Described, Id
@@ -152,8 +152,8 @@ class Recommender:
 
     def pool(self, options: RecommendOptions, user_count: int) -> CandidatePool:
         """The products that these options leave on offer."""
-        if options.device == "cuda" and not torch.cuda.is_available():
-            raise InputError("--device is cuda, but torch sees no GPU here. Leave it out.")
+        if options.device == "cuda" and (problem := gpu_problem()):
+            raise InputError(f"--device is cuda, but {problem}. Leave it out.")
         state = self.state
         allowed = on_offer(state.catalogue, options).allowed
         has_vectors = options.products == "bundle" and state.bundle_vectors is not None

@@ -34,8 +34,8 @@ class LoopState:
     history: list[dict[str, float]] = field(default_factory=list)
 
 
-def _matrices(tables: Tables, with_optimiser: bool) -> dict[str, Tensor]:
-    return {"values": tables.values} | (tables.state if with_optimiser else {})
+def _matrices(tables: Tables, with_values: bool, with_optimiser: bool) -> dict[str, Tensor]:
+    return ({"values": tables.values} if with_values else {}) | (tables.state if with_optimiser else {})
 
 
 def write_parameters(
@@ -43,9 +43,10 @@ def write_parameters(
 ) -> None:
     """Each worker writes its share of the rows. With a `state`, the optimiser's go too."""
     writer, ownership = ArrayWriter(folder, group), parameters.tables.ownership
+    are_the_best = bool(state and state.best and state.best_step == state.step)
     for kind in KINDS:
         rows = ownership.rows(kind, share(ownership.counts[kind], group.rank, group.size))
-        for name, matrix in _matrices(parameters.tables, state is not None).items():
+        for name, matrix in _matrices(parameters.tables, not are_the_best, state is not None).items():
             writer.add(f"{kind}.{name}", matrix[rows].cpu().numpy())
     for name, tensor in parameters.dense_state(state is not None).items():
         writer.add_once(f"dense.{name}", tensor.cpu().numpy().ravel())
@@ -61,8 +62,11 @@ def read_dense(arrays: Arrays, state: dict[str, Tensor]) -> None:
 
 def read_parameters(folder: Location, parameters: Parameters, with_optimiser: bool = False) -> None:
     arrays, ownership = Arrays(folder), parameters.tables.ownership
+    # A checkpoint of the best step does not repeat its tables.
+    if not (has_values := "user.values" in arrays):
+        read_parameters(folder.parent / arrays.facts["best"], parameters)
     for kind in KINDS:
-        for name, matrix in _matrices(parameters.tables, with_optimiser).items():
+        for name, matrix in _matrices(parameters.tables, has_values, with_optimiser).items():
             for numbers, piece in arrays.read(f"{kind}.{name}", ownership.numbers(kind)):
                 matrix[ownership.rows(kind, numbers)] = torch.from_numpy(piece.copy())
     read_dense(arrays, parameters.dense_state(with_optimiser))
@@ -84,10 +88,12 @@ class Checkpoints:
         write_parameters(self.folder / state.best, parameters, self._group, durable=False)
         self._prune(state.best)
 
+    def sync_best(self, state: LoopState) -> None:
+        for file in (self.folder / state.best).files() if state.best and self._group.is_leader else ():
+            file.sync()
+
     def save(self, parameters: Parameters, state: LoopState) -> None:
-        if state.best and self._group.is_leader:
-            for file in (self.folder / state.best).files():
-                file.sync()
+        self.sync_best(state)
         name = self._new_name("step", state.step)
         write_parameters(self.folder / name, parameters, self._group, state)
         self._kept = dict([*self._kept.items(), (name, state.best)][-CHECKPOINTS_KEPT:])

@@ -13,7 +13,7 @@ from hclbr_dist.config import Config
 from hclbr_dist.store.migrations import with_all_settings
 
 FORMAT = "hclbr-run"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 RECORD = "run.json"
 METRICS = "metrics.json"
 SCORER = "scorer.json"
@@ -106,10 +106,16 @@ class Run:
         """Make a finished model the one that this run serves."""
         write_checked(model / METRICS, metrics)
         (self.location / METRICS).write_json(metrics)
-        write_checked(self.location / RECORD, self.record | {"model": model.name, "finished_at": self.record["limits"]})
-        for entry in self.location.children():
-            if re.fullmatch("model-[0-9a-f]{12}", entry.name) and entry.name != model.name:
-                entry.remove()
+        record = self.record | {"model": model.name, "finished_at": self.record["limits"]}
+        write_checked(self.location / RECORD, record)
+        for folder in self.unpublished_models():
+            folder.remove()
+
+    def unpublished_models(self) -> list[Location]:
+        # A restarted worker holds the record as it was when the job began.
+        served = Run.open(self.location).record.get("model")
+        models = (entry for entry in self.location.children() if re.fullmatch("model-[0-9a-f]{12}", entry.name))
+        return [folder for folder in models if folder.name != served]
 
 
 def _limits(asked: Config) -> list[int | None]:

@@ -37,6 +37,11 @@ class Snapshot:
         arrays = self.arrays = Arrays(folder)
         self._width = vector_width
         self.links = Links(*(stored_graph(arrays, relation, counts) for relation in Links._fields))
+        # An evaluation state lists only the items of the users that it ranks. Of others, a walk needs just how many.
+        self.item_counts = self.links.user_item
+        if "user_item_degrees" in arrays:
+            degrees = arrays.numbers("user_item_degrees", counts["user"], counts["item"] + 1)
+            self.item_counts = self.item_counts._replace(starts=np.zeros_like(degrees), ends=degrees)
         self.dislikes = {
             ends(name)[1]: stored_graph(arrays, name, counts) for name in DISLIKES if f"{name}.values" in arrays
         }

@@ -16,27 +16,40 @@ from hclbr_dist.evaluation.metrics import DECIDING
 from hclbr_dist.store.run import Run
 
 CONNECT_SECONDS, FINISH_SECONDS = 20, 60
+ARTIFACT_SECONDS = 3600
+NO_ERROR_REPORTS = {"WANDB_ERROR_REPORTING": "false"}
 TABLE_METRICS = ("recall@20", "ndcg@20")
 
 
 def _has_credentials() -> bool:
-    from requests.utils import get_netrc_auth
+    """Asks W&B, which knows its own host, settings files and netrc entries."""
+    import wandb
+    from wandb.sdk import wandb_setup
+    from wandb.sdk.lib.wbauth import authenticate_session
 
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    return get_netrc_auth(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")) is not None
+    try:
+        host = wandb_setup.singleton().settings.base_url
+        return authenticate_session(host=host, source="hclbr", prompt=False, update_session=False) is not None
+    except wandb.errors.AuthenticationError as error:
+        say(f"W&B's credentials cannot be used ({error}).")
+        return False
+
+
+def _asked_mode(setting: str | None) -> str:
+    return setting or os.environ.get("WANDB_MODE", "online")
 
 
 def chosen_mode(setting: str | None) -> Literal["online", "offline", "disabled"]:
-    mode = setting or os.environ.get("WANDB_MODE", "online")
-    if mode == "disabled":
+    if (mode := _asked_mode(setting)) == "disabled":
         return "disabled"
     return "online" if mode == "online" and _has_credentials() else "offline"
 
 
 def check_login(setting: str | None) -> tuple[bool, str]:
     """Whether runs will be logged as `wandb_mode` asks, and how."""
-    if (mode := chosen_mode(setting)) != "online":
+    with environment(NO_ERROR_REPORTS):
+        mode = chosen_mode(setting)
+    if mode != "online":
         asked = setting or os.environ.get("WANDB_MODE")
         return asked != "online", f"runs will be {mode}; set WANDB_API_KEY on the nodes to go online"
     import wandb
@@ -47,10 +60,9 @@ def check_login(setting: str | None) -> tuple[bool, str]:
         return False, f"the credentials do not work ({error})"
 
 
-def _how_to_upload(folder: Location) -> str:
-    if folder.is_local:
-        return f"W&B is offline. To upload: wandb sync {shlex.quote(folder.path)}/offline-run-*"
-    return f"W&B is offline. To upload, download {folder} when the job has ended: wandb sync wandb/offline-run-*"
+def _how_to_upload(run: Location) -> str:
+    place = f"cd {shlex.quote(run.path)}" if run.is_local else f"download {run / 'wandb'} when the job has ended"
+    return f"W&B is offline. To upload, {place}, and run: wandb sync wandb/offline-run-*"
 
 
 class Tracker:
@@ -60,8 +72,9 @@ class Tracker:
         self._run, self._config, self._best_score = run, run.config, -1.0
         self._calls: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="wandb", daemon=True)
-        self._mode = chosen_mode(self._config.wandb_mode) if active else "disabled"
-        if self._mode != "disabled":
+        self._mode: Literal["online", "offline", "disabled"] = "disabled"
+        self._finish_seconds = ARTIFACT_SECONDS if self._config.wandb_artifact else FINISH_SECONDS
+        if active and _asked_mode(self._config.wandb_mode) != "disabled":
             self._thread.start()
 
     def log(self, row: dict[str, float]) -> None:
@@ -70,9 +83,15 @@ class Tracker:
 
     def resume(self, history: list[dict[str, float]]) -> None:
         """Offline files reach a remote RUN only when a job ends, so a killed job's validations are sent again."""
-        lost = self._mode == "offline" and not self._run.location.is_local
-        for row in history:
-            (self.log if lost else self._note_if_best)(row)
+
+        def send(run: Any) -> None:
+            for row in rows if self._mode == "offline" and not self._run.location.is_local else ():
+                run.log(row)
+
+        rows = list(history)
+        self._calls.put(send)
+        for row in rows:
+            self._note_if_best(row)
 
     def _note_if_best(self, row: dict[str, float]) -> None:
         """So that a run which is pruned or stopped has a summary too."""
@@ -98,19 +117,28 @@ class Tracker:
             rows = [[name, *map(values.get, TABLE_METRICS)] for name, values in scored.items()]
             run.log({"baselines": wandb.Table(columns=["method", *TABLE_METRICS], data=rows)})
             if self._config.wandb_artifact:
-                artifact = wandb.Artifact(f"model-{self._run.record['id']}", "model")
-                for file in shareable:
-                    with file.open() as source, artifact.new_file(file.name, "wb") as target:
-                        source.download(target)
-                run.log_artifact(artifact)
+                self._log_artifact(run, shareable)
 
         self._calls.put(send)
+
+    def _log_artifact(self, run: Any, files: list[Location]) -> None:
+        """Its files lie in the W&B run's folder, and not in the home folder, so that they can be synced later."""
+        import wandb
+
+        artifact = wandb.Artifact(f"model-{self._run.record['id']}", "model")
+        for file in files:
+            file.copy_to(copy := Location.of(run.dir).parent / "artifact" / file.name)
+            entry = artifact.add_file(copy.path, skip_cache=True, policy="immutable")
+            if self._mode == "offline":
+                # The folder may be moved before it is synced.
+                entry.local_path = os.path.relpath(copy.path, run.settings.root_dir)
+        run.log_artifact(artifact)
 
     def finish(self, succeeded: bool) -> None:
         self._calls.put(lambda run: run.finish(exit_code=int(not succeeded)))
         self._calls.put(None)
         if self._thread.is_alive():
-            self._thread.join(FINISH_SECONDS + 2 * CONNECT_SECONDS)
+            self._thread.join(self._finish_seconds + 2 * CONNECT_SECONDS)
 
     def _start(self, folder: str) -> Any:
         import wandb
@@ -129,7 +157,7 @@ class Tracker:
             allow_val_change=True,
             dir=folder,
             mode=self._mode,
-            resume="allow" if self._mode == "online" else None,
+            resume="allow",
             reinit="create_new",
             # The console may show IDs, and the command line, code and Git state are not ours to send.
             settings=wandb.Settings(
@@ -141,7 +169,7 @@ class Tracker:
                 x_disable_meta=True,
                 x_save_requirements=False,
                 init_timeout=CONNECT_SECONDS,
-                finish_timeout=FINISH_SECONDS,
+                finish_timeout=self._finish_seconds,
             ),
         )
         # W&B drops rows below its own step, which a resumed run would send.
@@ -158,12 +186,13 @@ class Tracker:
         place = self._run.location
         with ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="hclbr-"))
-            folder, defaults = place.path if place.is_local else scratch, {"WANDB_ERROR_REPORTING": "false"}
+            folder, defaults = place.path if place.is_local else scratch, dict(NO_ERROR_REPORTS)
             if not os.access(os.path.expanduser("~"), os.W_OK):
                 # W&B stages tables and keeps its logs in the home folder.
                 defaults |= {f"WANDB_{kind}_DIR": f"{folder}/wandb/{kind.lower()}" for kind in ("DATA", "CACHE")}
             stack.enter_context(environment(defaults))
             try:
+                self._mode = chosen_mode(self._config.wandb_mode)
                 try:
                     run = self._start(folder)
                 except Exception as error:
@@ -173,10 +202,10 @@ class Tracker:
                     self._mode = "offline"
                     self._forget_failed_start()
                     run = self._start(folder)
-                say(_how_to_upload(place / "wandb") if self._mode == "offline" else f"W&B: {run.url}")
+                say(_how_to_upload(place) if self._mode == "offline" else f"W&B: {run.url}")
                 while call := self._calls.get():
                     call(run)
-                for file in Location.of(scratch).files() if self._mode == "offline" else ():
+                for file in Location.of(scratch).files():
                     file.copy_to(place / os.path.relpath(file.path, scratch))
             except Exception as error:
                 say(f"W&B failed ({error}). Training goes on without it.")

@@ -3,33 +3,18 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
-
-import psutil
+from typing import Any, Protocol
 
 from data_prep.dataset import Dataset
 from hclbr_common.errors import Diverged, InputError
 from hclbr_common.lock import locked
 from hclbr_common.progress import say
 from hclbr_common.storage import Location, PathLike
-from hclbr_common.tasks import core_count
 from hclbr_dist.config import Config
 from hclbr_dist.store.run import Run
 from hclbr_dist.training.defaults import settle
+from hclbr_dist.training.machine import Placement, place_on_this_machine
 from hclbr_dist.training.sizing import check_fits, sizes_of
-
-
-class Placement(NamedTuple):
-    workers: int
-    device: str
-    threads: int
-    host_bytes: float
-    # A GPU's memory: infinite until it is known, and None on a CPU.
-    device_bytes: float | None
-
-    def applied_to(self, config: Config) -> Config:
-        return Config.of(config.values() | {"workers": self.workers, "device": self.device, "threads": self.threads})
 
 
 class Launcher(Protocol):
@@ -40,28 +25,11 @@ class Launcher(Protocol):
     def launch(self, dataset: Dataset, run: Run) -> dict[str, Any]: ...
 
 
-def place_on_this_machine(config: Config) -> Placement:
-    import torch
-
-    gpus = torch.cuda.device_count() if config.device != "cpu" else 0
-    if config.device == "cuda" and not gpus:
-        raise InputError("device=cuda, but torch sees no GPU here. Use device=cpu.")
-    workers = config.workers or gpus or 1
-    if workers > gpus > 0:
-        raise InputError(f"workers={workers} needs as many GPUs, and there are {gpus}. Use workers={gpus}.")
-    memory, limit = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and limit.read_text().strip().isdigit():
-        memory = min(memory, int(limit.read_text()))
-    threads = config.threads or max(1, min(core_count(), psutil.cpu_count(logical=False) or core_count()) // workers)
-    device_bytes = torch.cuda.get_device_properties(0).total_memory if gpus else None
-    return Placement(workers, "cuda" if gpus else "cpu", threads, memory / workers, device_bytes)
-
-
 class InProcess:
     """One worker, in the calling process."""
 
-    def __init__(self, listener: Callable[[dict[str, float]], None] | None = None) -> None:
-        self._listener = listener
+    def __init__(self, listener: Callable[[dict[str, float]], None] | None = None, is_watched: bool = False) -> None:
+        self._listener, self._is_watched = listener, is_watched
 
     def place(self, config: Config) -> Placement:
         return place_on_this_machine(config)
@@ -75,7 +43,8 @@ class InProcess:
         threads = torch.get_num_threads()
         torch.set_num_threads(run.config.threads or threads)
         try:
-            return run_worker(dataset, run, ProcessGroup(device=torch.device(str(run.config.device))), self._listener)
+            group = ProcessGroup(device=torch.device(str(run.config.device)))
+            return run_worker(dataset, run, group, self._listener, self._is_watched)
         finally:
             torch.set_num_threads(threads)
 

@@ -1,7 +1,7 @@
 """One worker's whole job: train, evaluate, rerank, refit, publish."""
 
 import math
-import uuid
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -29,11 +29,13 @@ from hclbr_dist.ranking.scorer import Scorer
 from hclbr_dist.ranking.state import State
 from hclbr_dist.store.arrays import ArrayWriter
 from hclbr_dist.store.checkpoints import Checkpoints, LoopState, read_parameters, write_parameters
+from hclbr_dist.store.node_copy import on_each_node
 from hclbr_dist.store.run import CHECKPOINTS, INHERITED, RESULTS, SCORER, Run
+from hclbr_dist.store.unfinished import PHASES, UnfinishedModel
 from hclbr_dist.tracking.phases import Phases
 from hclbr_dist.tracking.wandb_run import Tracker
 from hclbr_dist.training.loop import RATE_CUT, STEPS_PER_ROUND, Listener, Loop
-from hclbr_dist.training.snapshots import write_snapshot
+from hclbr_dist.training.snapshots import write_links, write_vectors
 from hclbr_dist.training.stepper import Stepper
 from hclbr_dist.training.warm_start import earlier_run, start_from
 
@@ -41,11 +43,17 @@ from hclbr_dist.training.warm_start import earlier_run, start_from
 REFIT_SHARE, SHORT_PASS_STEPS = 0.25, 500
 
 
-def run_worker(dataset: Dataset, run: Run, group: ProcessGroup, listener: Listener | None = None) -> dict[str, Any]:
-    """Returns the run's metrics. `listener` hears the training's progress, from its start if it is resumed."""
+def run_worker(
+    dataset: Dataset, run: Run, group: ProcessGroup, listener: Listener | None = None, is_watched: bool = False
+) -> dict[str, Any]:
+    """Returns the run's metrics. `listener` hears the training's progress, from its start if it is resumed.
+
+    A process that `is_watched` ends if the job stalls, which suits only one that Ray will start again.
+    """
     tracker, succeeded = Tracker(run, active=group.is_leader), False
     try:
-        report = _Pipeline(dataset, run, group, tracker, listener).run()
+        with group.watchdog(run.config.stall_seconds) if is_watched else nullcontext():
+            report = _Pipeline(dataset, run, group, tracker, listener).run()
         succeeded = "failure" not in report
         return report
     except Pruned:
@@ -69,8 +77,15 @@ class _Pipeline:
         self.checkpoints = Checkpoints(run.location / CHECKPOINTS, group)
         resuming = bool(self.checkpoints.written()) and group.broadcast_object(Inherited.is_in(run.location))
         self.earlier = None if resuming else earlier_run(config)
-        self.model = run.location / group.broadcast_object(f"model-{uuid.uuid4().hex[:12]}")
+        self.unfinished = UnfinishedModel(run, group)
+        self.model, self.done = self.unfinished.folder, self.unfinished.phases
         self.state, self.failure = LoopState(), ""
+        if self.done:
+            group.say(f"Resuming after these phases: {', '.join(self.done)}")
+            last = list(self.done.values())[-1]
+            self.state, self.failure = LoopState(**last["state"]), last["failure"]
+            self.phases.seconds.update(last["seconds"])
+            self._hear_again(self.state.history)
         self.earlier_scorer: Scorer | None = None
 
     def run(self) -> dict[str, Any]:
@@ -95,12 +110,10 @@ class _Pipeline:
             folders = [self.job.location, self.model]
             vocabulary = Vocabulary.kept_in(folders, bool(self.checkpoints.written()), dataset, config, group.is_leader)
             replica = Replica(dataset, config, group, vocabulary) if config.has_embeddings else None
-        inference = self._train(replica, validation) if replica else None
-        with self.phases("evaluation"):
-            write_catalogue(self.model, dataset, config, group)
-            scored_users = np.union1d(validation.users, test.users)
-            write_snapshot(self.model / "evaluation", dataset, TRAINING, group, inference, scored_users)
-        del inference
+        if "evaluation state" not in self.done:
+            self._write_evaluation_state(replica, validation, np.union1d(validation.users, test.users))
+        elif replica and "refit" not in self.done:
+            self._load_best(replica)
         report = self._evaluate(validation, test)
         self._serve(replica)
 
@@ -116,10 +129,15 @@ class _Pipeline:
         } | ({"failure": self.failure} if self.failure else {})
         if group.is_leader:
             self.job.publish(self.model, report)
+            (self.model / PHASES).remove()
             vectors = [file for file in (self.model / "serving").files() if file.name.startswith("bundle_vectors")]
             self.tracker.summarise(report, [self.model / SCORER, *vectors])
         group.barrier()
         return report
+
+    def _finish(self, phase: str, report: dict[str, Any] | None = None) -> None:
+        so_far = {"state": asdict(self.state), "failure": self.failure, "seconds": dict(self.phases.seconds)}
+        self.unfinished.finish(phase, so_far | {"report": report})
 
     def _inherit(self) -> Inherited:
         """The RUN keeps these pairs for resuming, and the model for whoever scores it or starts from it."""
@@ -144,86 +162,131 @@ class _Pipeline:
         if self.listener:
             self.listener(row)
 
-    def _train(self, replica: Replica, validation: HeldOut) -> Inference:
-        """Leave the best tables loaded."""
-        shard, checkpoints = self._shard(replica, TRAINING), self.checkpoints
+    def _hear_again(self, history: list[dict[str, float]]) -> None:
+        self.tracker.resume(history)
+        if self.listener:
+            for row in history:
+                self.listener(row)
+
+    def _load_best(self, replica: Replica) -> None:
+        assert self.state.best
+        with self.phases("checkpoints"):
+            read_parameters(self.checkpoints.folder / self.state.best, replica)
+
+    def _train(self, shard: Shard, replica: Replica, validation: HeldOut) -> None:
+        checkpoints = self.checkpoints
         with self.phases("loading"):
             if restored := checkpoints.restore(replica):
                 self.state = restored
                 self.group.say(f"Resuming from step {restored.step:,}")
-                self.tracker.resume(restored.history)
-                if self.listener:
-                    for row in restored.history:
-                        self.listener(row)
+                self._hear_again(restored.history)
             else:
                 replica.tables.initialise(self.config.seed)
                 if self.earlier:
                     start_from(self.earlier, self.dataset, shard, replica)
         try:
-            stepper = Stepper(shard, replica, self.config, self.group)
-            Loop(stepper, validation, checkpoints, self.phases).run(self.state, self._hear)
+            with Stepper(shard, replica, self.config, self.group) as stepper:
+                Loop(stepper, validation, checkpoints, self.phases).run(self.state, self._hear)
         except Diverged as error:
             self.failure = f"{error} Train into a new RUN with a lower learning_rate."
             if self.state.best is None:
                 raise Diverged(self.failure) from None
-        assert self.state.best
-        with self.phases("checkpoints"):
-            read_parameters(checkpoints.folder / self.state.best, replica)
         release_scratch()
-        return Inference(shard, replica)
+        checkpoints.sync_best(self.state)
+        self._finish("training")
+
+    def _write_evaluation_state(self, replica: Replica | None, validation: HeldOut, ranked: np.ndarray) -> None:
+        """Train first, and leave the best tables loaded."""
+        writer = ArrayWriter(self.unfinished.emptied("evaluation"), self.group)
+        if replica:
+            shard = self._shard(replica, TRAINING)
+            if "training" not in self.done:
+                self._train(shard, replica, validation)
+            self._load_best(replica)
+            with self.phases("evaluation"):
+                write_vectors(writer, Inference(shard, replica), self.group, ranked)
+            del shard
+        with self.phases("evaluation"):
+            write_catalogue(self.model, self.dataset, self.config, self.group)
+            write_links(writer, self.dataset, TRAINING, self.group, ranked)
+            writer.finish()
+        self._finish("evaluation state")
 
     def _evaluate(self, validation: HeldOut, test: HeldOut) -> dict[str, Any]:
-        group, state = self.group, State(self.model, "evaluation", self.config)
-        self.group.say("Fitting the reranker and scoring" if self.config.rerank else "Scoring")
-        with self.phases("reranker" if self.config.rerank else "evaluation"):
-            scorer, lists, choices = choose(state, validation, group, self.earlier_scorer)
-        with self.phases("evaluation"):
-            on_validation = joined(metrics.per_user(lists, validation.bundles), group)
-            results = evaluate_on(state, scorer, test.audience(state), test.bundles, group)
-            writer = ArrayWriter(self.model / RESULTS, group)
-            for method, values in results.per_user.items():
-                writer.add_once(method, values)
-            writer.add_once("pairs", pairs := joined(test.pairs(), group))
-            writer.finish()
-        if group.is_leader:
-            write_checked(self.model / SCORER, asdict(scorer))
+        if "test" not in self.done:
+            with self.phases("evaluation"), on_each_node(self.model / "evaluation", self.group) as copy:
+                state = State(self.model, "evaluation", self.config, copy)
+            if "choices" not in self.done:
+                self._choose(state, validation)
+            self._test(state, Scorer.from_json(self.done["choices"]["report"]["scorer"]), test)
+        chosen, tested = (self.done[phase]["report"] for phase in ("choices", "test"))
+        scorer = Scorer.from_json(chosen["scorer"])
+        served_by = {
+            "a history": scorer.method,
+            "demographics": scorer.demographic_method,
+            "nothing": scorer.cold_method,
+        }
+        users = {"validation": chosen["users"], "test": tested["users"]}
         return (
-            {"validation": metrics.means(on_validation)}
-            | results.report
-            | {
-                "users": {
-                    "validation": sampling(validation, on_validation),
-                    "test": sampling(test, results.per_user["served"]),
-                },
-                "test_set": identity(self.dataset.fingerprint, pairs),
-                "served_by": {
-                    "a history": scorer.method,
-                    "demographics": scorer.demographic_method,
-                    "nothing": scorer.cold_method,
-                },
-                "choices": choices,
-            }
+            {"validation": chosen["metrics"]}
+            | tested
+            | {"users": users, "served_by": served_by, "choices": chosen["choices"]}
         )
 
+    def _choose(self, state: State, validation: HeldOut) -> None:
+        self.group.say("Fitting the reranker and scoring" if self.config.rerank else "Scoring")
+        with self.phases("reranker" if self.config.rerank else "evaluation"):
+            scorer, lists, choices = choose(state, validation, self.group, self.earlier_scorer)
+        values = joined(metrics.per_user(lists, validation.bundles), self.group)
+        if self.group.is_leader:
+            write_checked(self.model / SCORER, asdict(scorer))
+        found = {"metrics": metrics.means(values), "users": sampling(validation, values)}
+        self._finish("choices", found | {"scorer": asdict(scorer), "choices": choices})
+
+    def _test(self, state: State, scorer: Scorer, test: HeldOut) -> None:
+        with self.phases("evaluation"):
+            results = evaluate_on(state, scorer, test.audience(state), test.bundles, self.group)
+            writer = ArrayWriter(self.model / RESULTS, self.group)
+            for method, values in results.per_user.items():
+                writer.add_once(method, values)
+            writer.add_once("pairs", pairs := joined(test.pairs(), self.group))
+            writer.finish()
+        found = {
+            "users": sampling(test, results.per_user["served"]),
+            "test_set": identity(self.dataset.fingerprint, pairs),
+        }
+        self._finish("test", results.report | found)
+
     def _serve(self, replica: Replica | None) -> None:
-        inference = None
+        writer = ArrayWriter(self.unfinished.emptied("serving"), self.group)
+        with self.phases("serving state"):
+            # Before the shard is loaded, so that the two are never in memory together.
+            write_links(writer, self.dataset, SERVING, self.group)
         if replica:
             shard = self._shard(replica, SERVING)
-            if self.config.refit and not self.failure:
-                with self.phases("refit"):
-                    self._refit(shard, replica)
-                release_scratch()
-            inference = Inference(shard, replica)
+            if "refit" in self.done:
+                read_parameters(self.model / "tables", replica)
+            else:
+                self._write_tables(shard, replica)
+            replica.attributes = None
+            with self.phases("serving state"):
+                write_vectors(writer, Inference(shard, replica), self.group)
         with self.phases("serving state"):
-            write_snapshot(self.model / "serving", self.dataset, SERVING, self.group, inference)
-            if replica:
-                # Stored with their content, rows serve and warm-start without anyone's attributes.
-                replica.add_content(np.arange(len(replica.tables.values)), 1)
-                write_parameters(self.model / "tables", replica, self.group)
+            writer.finish()
 
-    def _refit(self, shard: Shard, replica: Replica) -> None:
-        assert self.config.learning_rate and self.state.best
-        stepper = Stepper(shard, replica, self.config, self.group)
+    def _write_tables(self, shard: Shard, replica: Replica) -> None:
+        if self.config.refit and not self.failure:
+            with self.phases("refit"), Stepper(shard, replica, self.config, self.group) as stepper:
+                self._refit(stepper, replica)
+            release_scratch()
+        with self.phases("serving state"):
+            # Stored with their content, rows serve and warm-start without anyone's attributes.
+            replica.add_content(np.arange(len(replica.tables.values), dtype=np.int32), 1)
+            write_parameters(self.unfinished.emptied("tables"), replica, self.group)
+        self._finish("refit")
+
+    def _refit(self, stepper: Stepper, replica: Replica) -> None:
+        assert self.config.learning_rate
         per_step = stepper.pairs_per_step
         short_pass = min(stepper.pair_count / per_step, SHORT_PASS_STEPS, self.state.best_step)
         steps = math.ceil(max(REFIT_SHARE * self.state.best_pairs_seen / per_step, short_pass))
@@ -235,5 +298,5 @@ class _Pipeline:
                 progress.advance(len(some))
                 if not math.isfinite(losses["total"]):
                     self.failure = "The loss stopped being finite in the refit. Use refit=false in a new RUN."
-                    read_parameters(self.checkpoints.folder / self.state.best, replica)
+                    self._load_best(replica)
                     return

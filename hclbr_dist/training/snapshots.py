@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from data_prep.dataset import DISLIKES, Dataset, Split, ends, share
-from hclbr_common.storage import Location
+from data_prep.dataset import DISLIKES, Dataset, Split, ends, reverse, share
+from hclbr_common.sets import marks
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.fold_in import stored_inputs
 from hclbr_dist.graph.inference import Inference
-from hclbr_dist.graph.shards import read_csr
+from hclbr_dist.graph.shards import read_csr, read_lists
 from hclbr_dist.store.arrays import ArrayWriter
 from hclbr_dist.store.snapshot import MOST_USERS_LISTED, Links
 
@@ -18,15 +18,31 @@ RECENT_SHARE = 0.15
 USERS_DATING_RECENT = 100_000
 
 
-def write_links(writer: ArrayWriter, dataset: Dataset, splits: Sequence[Split], group: ProcessGroup) -> None:
+def write_links(
+    writer: ArrayWriter,
+    dataset: Dataset,
+    splits: Sequence[Split],
+    group: ProcessGroup,
+    ranked: np.ndarray | None = None,
+) -> None:
+    """A state in which only some users are `ranked` leaves out the lists that their walks never reach."""
+    wanted: dict[str, np.ndarray] = {}
     for relation in Links._fields:
         source, target = ends(relation)
         own = share(dataset.counts[source], group.rank, group.size)
-        lists = read_csr(dataset, relation, own, splits)
-        if target == "user":
-            writer.add(f"{source}_popularity", lists.lengths.astype(np.float32))
-            lists = lists._replace(ends=np.minimum(lists.ends, lists.starts + MOST_USERS_LISTED))
+        if ranked is not None and relation == "user_item":
+            wanted[relation] = marks(ranked - own.start, len(own))
+        most = MOST_USERS_LISTED if target == "user" else None
+        lists, degrees = read_lists(dataset, relation, own, splits, wanted.get(relation), most)
         writer.add_csr(relation, lists)
+        if target == "user":
+            writer.add(f"{source}_popularity", degrees.astype(np.float32))
+        elif ranked is not None and source == "user":
+            owned = marks(lists.take(ranked - own.start).packed().values, dataset.counts[target]).astype(np.int32)
+            products = share(dataset.counts[target], group.rank, group.size)
+            wanted[reverse(relation)] = group.all_reduce(owned)[products.start : products.stop] > 0
+            if relation in wanted:
+                writer.add(f"{relation}_degrees", degrees)
     for relation in (name for name in DISLIKES if name in dataset.manifest["edges"]):
         users = share(dataset.counts["user"], group.rank, group.size)
         writer.add_csr(relation, read_csr(dataset, relation, users, splits))
@@ -48,31 +64,18 @@ def _recent_popularity(dataset: Dataset, splits: Sequence[Split], group: Process
     return group.all_reduce(counts)
 
 
-def write_vectors(writer: ArrayWriter, inference: Inference, group: ProcessGroup, users: np.ndarray) -> None:
-    """`users` are this worker's, in order. Every worker makes the same number of passes."""
-    writer.add_once("bundle_vectors", inference.all_bundles().cpu().numpy())
-    most = max(group.all_gather(len(users)))
-    for first in range(0, max(most, 1), USERS_AT_ONCE):
-        writer.add("user_vectors", inference.vectors("user", users[first : first + USERS_AT_ONCE]).cpu().numpy())
-
-
-def write_snapshot(
-    folder: Location,
-    dataset: Dataset,
-    splits: Sequence[Split],
-    group: ProcessGroup,
-    inference: Inference | None,
-    only_users: np.ndarray | None = None,
+def write_vectors(
+    writer: ArrayWriter, inference: Inference, group: ProcessGroup, ranked: np.ndarray | None = None
 ) -> None:
-    writer = ArrayWriter(folder, group)
-    write_links(writer, dataset, splits, group)
-    if inference:
-        own = share(dataset.counts["user"], group.rank, group.size)
-        write_vectors(writer, inference, group, np.arange(own.start, own.stop) if only_users is None else only_users)
-        if only_users is not None:
-            writer.add("users_with_vectors", only_users)
-        for name, hops, kind in stored_inputs(inference.model) if only_users is None else ():
-            rows = inference.rows(hops, kind)
-            # In the full plan, every worker has them all.
-            (writer.add if inference.model.config.plan == "sampled" else writer.add_once)(name, rows.cpu().numpy())
-    writer.finish()
+    """`ranked` are some of this worker's users, in order. Without them, it is a state that serves anyone."""
+    for name, hops, kind in stored_inputs(inference.model) if ranked is None else ():
+        # In the full plan, every worker has them all.
+        add = writer.add if inference.model.config.plan == "sampled" else writer.add_once
+        add(name, inference.kept_rows(hops, kind).cpu().numpy())
+    writer.add_once("bundle_vectors", inference.all_bundles().cpu().numpy())
+    users = ranked if ranked is not None else share(inference.counts["user"], group.rank, group.size)
+    # Every worker makes the same number of passes.
+    for first in range(0, max(*group.all_gather(len(users)), 1), USERS_AT_ONCE):
+        writer.add("user_vectors", inference.vectors("user", users[first : first + USERS_AT_ONCE]).cpu().numpy())
+    if ranked is not None:
+        writer.add("users_with_vectors", ranked)

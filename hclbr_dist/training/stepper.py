@@ -1,9 +1,9 @@
 """Training steps, one after another, on one worker of a group."""
 
 import gc
-import time
 from collections.abc import Iterator
-from typing import Any
+from itertools import islice, starmap
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -13,29 +13,34 @@ from data_prep.dataset import TRAINING, Dataset
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.batches import Batches
-from hclbr_dist.graph.dgl_import import planning_thread
+from hclbr_dist.graph.prefetch import PlannerProcesses, Planning, on_thread
 from hclbr_dist.graph.shards import Shard
 from hclbr_dist.graph.steps import Step, steps_for
 from hclbr_dist.models.replica import Replica
 from hclbr_dist.models.views import through_layers
 from hclbr_dist.models.vocabulary import Vocabulary
 
-# Steps are stuck once they have taken this long, and this many times as long as the last ones did.
-STUCK_SECONDS, STUCK_SLOWDOWN = 90, 5
-# What is allowed for until some have been timed. It covers compiling the kernels.
-FIRST_STEP_SECONDS = 30.0
-
 
 class Stepper:
     def __init__(self, shard: Shard, replica: Replica, config: Config, group: ProcessGroup) -> None:
         self.shard, self.replica, self.config, self.group = shard, replica, config, group
         self.batches = Batches(shard, config, group, replica.model.shared_negatives)
+        if shard.planners > 1 and replica.attributes:
+            replica.attributes.share()
         self.steps = steps_for(shard, replica, config, group)
-        self._step_seconds = FIRST_STEP_SECONDS
         self.pairs_per_step = config.batch_size * group.size
         self.pair_count = int(shard.graphs["user_bundle"].degrees[: shard.ownership.counts["user"]].sum())
+        self._planning = Planning(self.batches, self.steps, self.pairs_per_step, self.pair_count)
+        self.planners = PlannerProcesses(self._planning, shard.planners, group) if shard.planners > 1 else None
         self.loss_names: list[str] = []
         self._replay: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type | None, *_: object) -> None:
+        if self.planners:
+            self.planners.close(in_order=error is None)
 
     def _rows(self, step: Step) -> Tensor:
         return self.replica.tables(step.lookup, self.replica.encode(step.content))
@@ -63,23 +68,13 @@ class Stepper:
         return self.replica.differentiate(lambda: self._losses(step, self._rows(step)))
 
     def planned(self, steps: range, pairs_seen: int) -> Iterator[Step]:
-        def plan(step: int) -> Step:
-            seen = pairs_seen + (step - steps.start) * self.pairs_per_step
-            return self.steps.of(self.batches.draw(step, seen), step, seen // self.pair_count)
-
+        if self.planners:
+            return self.planners.planned(steps, pairs_seen)
         if self.config.plan == "full":
-            yield from map(plan, steps)
-            return
-        if self.group.device.type == "cpu" and torch.get_num_threads() == 1:
-            # With one core there is nothing to overlap, and switching costs.
-            yield from (planning_thread().submit(plan, step).result() for step in steps)
-            return
-        coming = planning_thread().submit(plan, steps.start)
-        for step in steps:
-            ready = coming.result()
-            if step + 1 in steps:
-                coming = planning_thread().submit(plan, step + 1)
-            yield ready
+            return starmap(self._planning, islice(self._planning.requests(steps.start, pairs_seen), len(steps)))
+        # With one core there is nothing to overlap, and switching costs.
+        ahead = self.group.device.type != "cpu" or torch.get_num_threads() > 1
+        return on_thread(self._planning, steps, pairs_seen, ahead)
 
     def take(self, steps: range, pairs_seen: int, rate: float) -> Tensor:
         """Take some steps, counted from 0, without waiting for the device. Returns their mean loss terms."""
@@ -93,10 +88,7 @@ class Stepper:
 
     def run(self, steps: range, pairs_seen: int, rate: float) -> dict[str, float]:
         """Take some steps, and wait for each loss term's mean over them and over the workers."""
-        started = time.monotonic()
-        with self.group.deadline(max(STUCK_SECONDS, STUCK_SLOWDOWN * self._step_seconds * len(steps))):
-            means = self.group.all_reduce(self.take(steps, pairs_seen, rate).cpu().numpy()) / self.group.size
-        self._step_seconds = (time.monotonic() - started) / len(steps)
+        means = self.group.all_reduce(self.take(steps, pairs_seen, rate).cpu().numpy()) / self.group.size
         return dict(zip(self.loss_names, means.tolist(), strict=True))
 
 
