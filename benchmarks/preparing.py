@@ -1,19 +1,73 @@
-"""`prepare` beside pandas, and at ten times the size."""
+"""`prepare` beside release 0.1.0 and pandas, with its scratch space and the files that it opens."""
 
+import json
 import shutil
 import sys
+import threading
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
-from benchmarks.bench import Bench, Figures, hclbr, measure
+import hclbr_dist as api
+from benchmarks.bench import SHAPES, Bench, Figures, hclbr, measure
+from hclbr_common.storage import Location
+
+SECONDS_BETWEEN_LOOKS = 0.1
+
+
+def _scratch_and_opens(source: Path, dataset: Path) -> dict[str, int]:
+    """Watching costs time, so this is a run of its own."""
+    found, done = Counter[str](), threading.Event()
+
+    def counting(method: Any) -> Any:
+        return lambda file: (found.update(["opens"]), method(file))[1]
+
+    def watch() -> None:
+        while not done.wait(SECONDS_BETWEEN_LOOKS):
+            with suppress(FileNotFoundError):
+                size = sum(file.stat().st_size for file in dataset.glob("*/scratch/**/*") if file.is_file())
+                found["scratch_bytes"] = max(found["scratch_bytes"], size)
+
+    methods = {name: getattr(Location, name) for name in ("open", "create")}
+    threading.Thread(target=watch).start()
+    try:
+        for name, method in methods.items():
+            setattr(Location, name, counting(method))
+        api.prepare(source, dataset)
+    finally:
+        done.set()
+        for name, method in methods.items():
+            setattr(Location, name, method)
+    return found
+
+
+def _beside_release(bench: Bench, name: str) -> dict[str, Any]:
+    source, rows = bench.source(name), sum(SHAPES[name][3:])
+    watched, fingerprints = _scratch_and_opens(source, bench.fresh("dataset")), set()
+    figures: dict[str, Any] = {
+        "rows": name,
+        "opens": watched["opens"],
+        "scratch_per_row": watched["scratch_bytes"] / rows,
+    }
+    for who, run in (("ours", hclbr), ("released", lambda *words: bench.released("-m", "hclbr_dist", *words))):
+        figures[who] = run("prepare", source, dataset := bench.fresh("dataset")).figures()
+        fingerprints.add(json.loads((dataset / "manifest.json").read_text())["fingerprint"])
+    ratio = figures["released"]["seconds"] / figures["ours"]["seconds"]
+    return figures | {"ratio": ratio, "same_fingerprint": len(fingerprints) == 1}
 
 
 def prepare(bench: Bench) -> Figures:
-    """30 million rows with string IDs beside pandas, and then 300 million."""
-    ours = hclbr("prepare", bench.source("30M"), bench.fresh("dataset"))
+    """30 million rows with string IDs, beside release 0.1.0 and pandas."""
+    figures = _beside_release(bench, "30M")
     pandas = measure(sys.executable, "-m", "benchmarks.pandas_prepare", bench.source("30M"), bench.fresh("pandas"))
-    yield {"rows": "30M", "ours": ours.figures(), "pandas": pandas.figures(), "ratio": pandas.seconds / ours.seconds}
-    large = hclbr("prepare", bench.source("300M"), bench.fresh("dataset"))
-    yield {"rows": "300M", "ours": large.figures(), "time_per_row_against_30M": large.seconds / 10 / ours.seconds}
+    yield figures | {"pandas": pandas.figures()}
+
+
+def prepare_large(bench: Bench) -> Figures:
+    """300 million rows beside release 0.1.0."""
+    yield _beside_release(bench, "300M")
     shutil.rmtree(bench.source("300M"))
 
 
-BENCHMARKS = (prepare,)
+BENCHMARKS = (prepare, prepare_large)

@@ -24,6 +24,7 @@ class Cutter:
     def run(self) -> Tables:
         tables, options = self.tables, self.options
         with database(options.memory_bytes // 2) as self.connection:
+            self._drop_decimal_points()
             Expander(tables, options, self.connection).run()
             for relation in ("user_bundle", GIVEN_PAIRS, "user_item"):
                 self._settle_events(relation)
@@ -38,6 +39,13 @@ class Cutter:
             if tables.pieces[ORDERED_CONTENTS]:
                 self._merge_ordered_contents()
         return tables
+
+    def _drop_decimal_points(self) -> None:
+        """Other files may share these pieces' dictionaries, so 7.0 becomes 7 in pieces of their own."""
+        for pieces in self.tables.pieces.values():
+            for piece in [piece for piece in pieces if piece.float_text_kinds]:
+                pieces.remove(piece)
+                pieces += self.tables.write(piece.scan(), piece.origin, piece.source)
 
     def _move(self, table: str, into: str) -> None:
         self.tables.pieces[into] += self.tables.pieces.pop(table, [])

@@ -1,30 +1,36 @@
-"""IDs become numbers: the ID maps, the attributes, and the edges sent to their partitions."""
+"""Codes become numbers. IDs are numbered in the order of their keys, so any range of numbers is a fair sample.
 
-from collections import Counter
-from collections.abc import Iterator
+Each step is many tasks: one for each dictionary, or one for each range of the keys.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from data_prep.dataset import DISLIKES, RELATIONS, attribute_file, ends, id_file
+from data_prep.coding import IdCoder
+from data_prep.dataset import DISLIKES, KINDS, RELATIONS, ends, id_file
+from data_prep.dictionaries import in_range, range_count, range_of
 from data_prep.options import MAX_NODES
-from data_prep.reading.amounts import as_amounts
-from data_prep.reading.arrays import is_number
-from data_prep.scratch import Shuffle
-from data_prep.sql import Connection, database, quoted
-from data_prep.tables import SCAN_ROWS, Tables
+from data_prep.scratch import Arrays, Shuffle, read_batch, read_batches, write_batches
+from data_prep.tables import Piece, Tables, numbered_batches, numbers_file
 from hclbr_common.errors import InputError
-from hclbr_common.hashing import ID_KEY_SQL
 from hclbr_common.storage import Location
 
 NO_TIMESTAMP = np.iinfo(np.int64).min
 EDGE_TABLES = (*RELATIONS, *DISLIKES, "returned_user_bundle", "returned_user_item")
-IDS_PER_ROW_GROUP = 1 << 16
+IDS_PER_ROW_GROUP, ENTRIES_PER_TASK = 1 << 16, 1 << 20
 EXAMPLES_KEPT = 1000
+# IDs that a source declares are numbered whether or not a table has them.
+DECLARED = "declared"
 _ID_SCHEMA = pa.schema({"key": pa.uint64(), "id": pa.string()})
+RunStage = Callable[[str, Sequence[Callable[[], Any]]], list[Any]]
 
 
 @dataclass
@@ -45,36 +51,116 @@ class Numbered:
         return sum(count for present, count in self.presence.items() if present >= set(tables))
 
 
-def number_ids(kind: str, tables: Tables, declared: int, folder: Location, memory: int) -> Numbered:
-    """Write a kind's ID map. IDs are numbered in the order of their keys, so any range is a fair sample."""
-    names = [name for name in (*EDGE_TABLES, f"{kind}s") if kind in name and tables.pieces[name]]
-    found = Numbered(kind, 0, 0, kind in tables.integer_kinds, Counter(), {name: [] for name in names}, {})
+def _marks_file(dictionary: Location) -> Location:
+    return dictionary.parent / f"marks-{dictionary.name}"
 
-    def marked() -> Iterator[pa.RecordBatch]:
-        for bit, name in enumerate(names):
-            for batch in tables.scan(name, [kind]):
-                found.rows[name] = found.rows.get(name, 0) + len(batch)
-                yield batch.append_column("mark", pa.repeat(pa.scalar(1 << bit, pa.uint8()), len(batch)))
 
-    schema = pa.schema({kind: pa.string(), "mark": pa.uint8()})
-    with database(memory) as connection, id_file(folder, kind).create() as stream:
-        connection.register("marked", pa.RecordBatchReader.from_batches(schema, marked()))
-        query = f"""
-            SELECT {ID_KEY_SQL.format("id")} AS key, id, bit_or(mark) AS marks
-            FROM (SELECT "{kind}" AS id, mark FROM marked
-                  UNION ALL SELECT range::VARCHAR, 0::UTINYINT FROM range({declared}))
-            GROUP BY id ORDER BY key, id"""
-        with pq.ParquetWriter(stream, _ID_SCHEMA, use_dictionary=False) as writer:
-            for batch in connection.sql(query).to_arrow_reader(IDS_PER_ROW_GROUP):
-                writer.write_batch(batch.select(["key", "id"]))
+def _mark(kind: str, dictionary: Location, pieces: list[tuple[int, Piece]]) -> tuple[int, Counter[int]]:
+    """Note which tables have each ID, as a bit for each. Returns the IDs, and the rows of each table."""
+    codes = [batch["code"].to_numpy() for batch in read_batches(dictionary, ["code"])]
+    present, rows = {bit: np.zeros(sum(map(len, codes)), bool) for bit, _ in pieces}, Counter[int]()
+    for bit, piece in pieces:
+        for batch in read_batches(piece.file, [kind]):
+            present[bit][batch[kind].drop_null().to_numpy()] = True
+            rows[bit] += len(batch)
+    marks = sum(has.view(np.uint8) << np.uint8(bit) for bit, has in present.items())
+    batches = [pa.record_batch({"marks": np.take(marks, own)}) for own in codes]
+    write_batches(_marks_file(dictionary), batches[0].schema, batches)
+    return sum(map(len, codes)), rows
+
+
+def _number_range(dictionaries: list[Location], nth: int, ranges: int, folder: Location) -> int:
+    """Sort the distinct IDs in one range of the keys, and note each code's place among them. Returns their count."""
+    coder, entries = IdCoder(), []
+    for dictionary in dictionaries:
+        files = dictionary, _marks_file(dictionary)
+        rows, marks = (pa.concat_batches(list(in_range(file, nth, ranges))) for file in files)
+        wanted = (marks["marks"].to_numpy() > 0) & (range_of(rows["key"].to_numpy(), ranges) == nth)
+        rows, marks = (rows, marks) if wanted.all() else (rows.filter(wanted), marks.filter(wanted))
+        entries.append((coder.codes(rows["id"]), *(np.array(c) for c in (rows["key"], rows["code"], marks["marks"]))))
+    keys, marks = np.empty(coder.count, np.uint64), np.zeros(coder.count, np.uint8)
+    for distinct, own_keys, _, own_marks in entries:
+        keys[distinct] = own_keys
+        marks[distinct] |= own_marks
+    rows = pa.record_batch({"key": keys, "id": coder.ids(), "marks": marks})
+    order = np.argsort(keys)
+    if (np.diff(keys[order]) == 0).any():
+        order = pc.sort_indices(rows, [("key", "ascending"), ("id", "ascending")]).to_numpy()
+    places = np.empty(coder.count, np.int32)
+    places[order] = np.arange(coder.count)
+    write_batches(folder / f"ids-{nth}.arrow", rows.schema, [rows.take(order)])
+    batches = [pa.record_batch({"code": codes, "place": places[distinct]}) for distinct, _, codes, _ in entries]
+    write_batches(folder / f"places-{nth}.arrow", batches[0].schema, batches)
+    return coder.count
+
+
+def _write_numbers(dictionary: Location, position: int, size: int, firsts: list[int], folder: Location) -> None:
+    numbers = np.zeros(size, np.int32)
+    for nth, first in enumerate(firsts):
+        found = read_batch(folder / f"places-{nth}.arrow", position)
+        numbers[found["code"].to_numpy()] = found["place"].to_numpy() + first
+    batch = pa.record_batch({"number": numbers})
+    write_batches(numbers_file(dictionary), batch.schema, [batch])
+
+
+def _write_id_map(found: Numbered, ranges: int, folder: Location, dataset: Location) -> Numbered:
+    names = list(found.examples)
+    found = Numbered(found.kind, 0, 0, found.fits_int64, Counter(), {name: [] for name in names}, found.rows)
+    with (
+        id_file(dataset, found.kind).create() as stream,
+        pq.ParquetWriter(stream, _ID_SCHEMA, use_dictionary=False) as writer,
+    ):
+        for nth in range(ranges):
+            if len(batch := read_batch(folder / f"ids-{nth}.arrow", 0)):
+                writer.write_batch(batch.select(["key", "id"]), IDS_PER_ROW_GROUP)
                 _take_note(found, batch, names)
     return found
 
 
+def number_ids(tables: Tables, dataset: Location, run_stage: RunStage) -> dict[str, Numbered]:
+    """Write the ID maps, and beside each dictionary the numbers of its codes."""
+    found, users = {}, defaultdict(list)
+    for kind in KINDS:
+        names = [name for name in (*EDGE_TABLES, f"{kind}s") if kind in name and tables.pieces[name]]
+        found[kind] = Numbered(kind, 0, 0, kind in tables.integer_kinds, Counter(), {name: [] for name in names}, {})
+        for bit, name in enumerate([*names, f"{DECLARED}_{kind}"]):
+            for piece in tables.pieces[name]:
+                users[kind, str(piece.dictionaries[kind])].append((bit, piece))
+    coded = [(kind, pieces[0][1].dictionaries[kind], pieces) for (kind, _), pieces in users.items()]
+    sizes: dict[str, list[tuple[Location, int]]] = {kind: [] for kind in KINDS}
+    for (kind, dictionary, _), (size, rows) in zip(
+        coded, run_stage("Finding IDs", [partial(_mark, *c) for c in coded]), strict=True
+    ):
+        sizes[kind].append((dictionary, size))
+        for bit, name in enumerate(found[kind].examples):
+            found[kind].rows[name] = found[kind].rows.get(name, 0) + rows[bit]
+
+    folders = {kind: tables.scratch / "numbering" / kind for kind in KINDS}
+    ranges = {
+        kind: range_count(sum(size for _, size in own), ENTRIES_PER_TASK) * bool(own) for kind, own in sizes.items()
+    }
+    tasks: list[Callable[[], Any]] = [
+        partial(_number_range, [dictionary for dictionary, _ in sizes[kind]], nth, ranges[kind], folders[kind])
+        for kind in KINDS
+        for nth in range(ranges[kind])
+    ]
+    counts = iter(run_stage("Numbering IDs", tasks))
+    tasks = [partial(_write_id_map, found[kind], ranges[kind], folders[kind], dataset) for kind in KINDS]
+    for kind in KINDS:
+        *firsts, total = np.cumsum([0, *(next(counts) for _ in range(ranges[kind]))]).tolist()
+        if total > MAX_NODES:
+            raise InputError(f"There are over {MAX_NODES:,} {kind} IDs, the limit. Cut the data down.")
+        tasks += [
+            partial(_write_numbers, file, at, size, firsts, folders[kind])
+            for at, (file, size) in enumerate(sizes[kind])
+        ]
+    numbered = dict(zip(KINDS, run_stage("Writing IDs", tasks), strict=False))
+    (tables.scratch / "numbering").remove()
+    return numbered
+
+
 def _take_note(found: Numbered, batch: pa.RecordBatch, names: list[str]) -> None:
     found.count += len(batch)
-    if found.count > MAX_NODES:
-        raise InputError(f"There are over {MAX_NODES:,} {found.kind} IDs, the limit. Cut the data down.")
     found.digest = (found.digest + int(batch["key"].to_numpy().sum())) % 2**64
     marks = batch["marks"].to_numpy()
     for mark, count in enumerate(np.bincount(marks)):
@@ -89,100 +175,32 @@ def _take_note(found: Numbered, batch: pa.RecordBatch, names: list[str]) -> None
             found.fits_int64 = False
 
 
-def _register_numbers(connection: Connection, folder: Location, kind: str) -> None:
-    def batches() -> Iterator[pa.RecordBatch]:
-        first = 0
-        for batch in pq.ParquetFile(id_file(folder, kind).open()).iter_batches(SCAN_ROWS, columns=["id"]):
-            yield batch.append_column("number", pa.array(np.arange(first, first + len(batch), dtype=np.int32)))
-            first += len(batch)
+def number_edges(relation: str, pieces: list[Piece], is_dated: bool, shuffle: Shuffle, chunk_rows: int) -> None:
+    """Send some pieces' edges towards their partitions."""
+    dates = ["timestamp"] * is_dated + ["returned_at"] * relation.startswith("returned")
+    names = dict(zip(ends(relation), ("source", "target"), strict=True)) | {name: name for name in ("split", *dates)}
 
-    schema = pa.schema({"id": pa.string(), "number": pa.int32()})
-    connection.register(f"{kind}_numbers", pa.RecordBatchReader.from_batches(schema, batches()))
+    def chunks() -> Iterator[list[pa.RecordBatch]]:
+        chunk, rows = [], 0
+        for batch in numbered_batches(pieces, names):
+            chunk.append(batch)
+            if (rows := rows + len(batch)) >= chunk_rows:
+                yield chunk
+                chunk, rows = [], 0
+        # Even an empty table leaves files, so that every partition finds its columns.
+        yield from [chunk] * bool(chunk or not pieces)
 
-
-def number_edges(
-    relation: str, tables: Tables, folder: Location, shuffle: Shuffle, memory: int, chunk_rows: int
-) -> None:
-    source, target = ends(relation)
-    with database(memory) as connection:
-        dates = ["timestamp"] * (relation in tables.dated) + ["returned_at"] * relation.startswith("returned")
-        connection.register("edges", tables.scan(relation, [source, target, "split", *dates]))
-        for kind in (source, target):
-            _register_numbers(connection, folder, kind)
-        dated = "".join(f", coalesce({name}, {NO_TIMESTAMP})::BIGINT AS {name}" for name in dates)
-        rows = connection.sql(f"""
-            SELECT sources.number AS source, targets.number AS target, split {dated}
-            FROM edges JOIN {source}_numbers sources ON edges."{source}" = sources.id
-                       JOIN {target}_numbers targets ON edges."{target}" = targets.id
-        """).to_arrow_reader(chunk_rows)
-        # Even an empty table leaves a file, so that every partition finds its columns.
-        shuffle.write({name: column.to_numpy() for name, column in _columns(rows.schema.empty_table())})
-        for batch in rows:
-            shuffle.write({name: column.to_numpy() for name, column in _columns(batch)})
-
-
-def _columns(rows: pa.Table | pa.RecordBatch) -> Iterator[tuple[str, pa.Array]]:
-    return zip(rows.schema.names, rows.columns, strict=True)
-
-
-def write_attributes(
-    kind: str, tables: Tables, folder: Location, memory: int, decimal_mark: str | None
-) -> tuple[list[str], int]:
-    """Write a kind's attributes in the order of its numbers. Returns their names and the rows repeated."""
-    pieces, origin = tables.pieces[f"{kind}s"], tables.origin(f"{kind}s")
-    types: dict[str, pa.DataType] = {}
-    for piece in pieces:
-        for name, column in _columns(next(piece.batches())):
-            # A file whose column is all null has it as text, which says nothing of its type.
-            known = types.get(name, column.type)
-            both_numbers = is_number(known) and is_number(column.type)
-            types[name] = known if known == column.type else pa.float64() if both_numbers else pa.string()
-    schema = pa.schema(types)
-
-    def conformed(batch: pa.RecordBatch) -> pa.RecordBatch:
-        present = {name: column for name, column in _columns(batch) if column.null_count < len(column)}
-        try:
-            columns = [
-                present.get(name, pa.nulls(len(batch), type_)).cast(type_, safe=False) for name, type_ in types.items()
-            ]
-        except pa.ArrowException as error:
-            raise InputError(f"{origin} give one column different types ({error}). Export them alike.") from error
-        return pa.record_batch(columns, schema=schema)
-
-    def batches() -> Iterator[pa.RecordBatch]:
-        return (conformed(batch) for piece in pieces for batch in piece.batches())
-
-    # A decimal mark can only be told from a whole column, so each distinct amount is read once, first.
-    amounts = {}
-    for name in types.keys() & {"price", "profit"}:
-        spelt = pa.chunked_array([batch[name].unique() for batch in batches()]).unique()
-        amounts[name] = spelt, as_amounts(spelt, f"{origin}, column {name}", decimal_mark)
-
-    def typed(batch: pa.RecordBatch) -> pa.RecordBatch:
-        columns = dict(_columns(batch))
-        for name, (spelt, values) in amounts.items():
-            columns[name] = values.take(pc.index_in(columns[name], spelt))
-        for name in columns.keys() & {"available_from", "available_to"}:
-            columns[name] = columns[name].cast(pa.timestamp("us", "UTC"))
-        return pa.record_batch(columns)
-
-    empty = typed(pa.RecordBatch.from_pylist([], schema=schema))
-    written, last = 0, -1
-    with database(memory) as connection, attribute_file(folder, kind).create() as stream:
-        connection.register("given", pa.RecordBatchReader.from_batches(empty.schema, map(typed, batches())))
-        _register_numbers(connection, folder, kind)
-        rows = connection.sql(f"""
-            SELECT DISTINCT numbers.number, given.*
-            FROM given JOIN {kind}_numbers numbers ON given.{quoted(kind)} = numbers.id ORDER BY 1
-        """).to_arrow_reader(IDS_PER_ROW_GROUP)
-        names = ["number", *sorted(types.keys() - {kind})]
-        with pq.ParquetWriter(stream, pa.schema([rows.schema.field(name) for name in names])) as writer:
-            for batch in rows:
-                numbers = batch["number"].to_numpy()
-                if len(twice := np.flatnonzero(np.diff(numbers, prepend=last) == 0)):
-                    raise InputError(
-                        f"{origin}: {kind} {batch[kind][twice[0]].as_py()!r} has two rows that differ. Keep one."
-                    )
-                writer.write_batch(batch.select(names))
-                written, last = written + len(batch), numbers[-1]
-    return names[1:], written
+    for nth, chunk in enumerate(chunks()):
+        edges: Arrays = {}
+        for name, role in names.items():
+            dtype, default = (
+                (np.int64, NO_TIMESTAMP) if name in dates else (np.int8 if name == "split" else np.int32, 0)
+            )
+            columns = (
+                batch[name].fill_null(default).to_numpy()
+                if name in batch.schema.names
+                else np.full(len(batch), default)
+                for batch in chunk
+            )
+            edges[role] = np.concatenate([np.empty(0, dtype), *columns], dtype=dtype)
+        shuffle.write(f"{pieces[0].file.name if pieces else 'empty'}-{nth}", edges)

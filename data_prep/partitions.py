@@ -200,7 +200,7 @@ class Partitions:
     def _write_both_ways(self, relation: str, part: int, edges: Arrays, tally: Tally) -> None:
         self._count_and_write(relation, part, edges, tally)
         flipped = {"source": edges["target"], "target": edges["source"], "split": edges["split"]}
-        self.shuffle(reverse(relation)).write(flipped)
+        self.shuffle(reverse(relation)).write(str(part), flipped)
 
     def write_reverse(self, part: int) -> Tally:
         tally = Tally()

@@ -1,14 +1,19 @@
 """`prepare`: the stages in order, and a dataset that appears whole or not at all."""
 
+import copy
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+import pyarrow as pa
+
 from data_prep import echo
+from data_prep.attribute_files import write_attributes
 from data_prep.cutting import Cutter
 from data_prep.dataset import (
     DISLIKES,
@@ -20,31 +25,34 @@ from data_prep.dataset import (
     Dataset,
     Split,
     attribute_file,
+    reverse,
 )
 from data_prep.generations import check_replaceable, new_generation, pinned, prune
 from data_prep.matching import check_matching
-from data_prep.numbering import EDGE_TABLES, number_edges, number_ids, write_attributes
+from data_prep.numbering import DECLARED, EDGE_TABLES, number_edges, number_ids
 from data_prep.options import PrepareOptions
 from data_prep.partitions import Partitions, Tally, distinct
 from data_prep.reading.columns import GIVEN_SPLITS, NODE_TABLES
 from data_prep.sources import Source, find_source
 from data_prep.splits import NEVER, SplitRule, choose_rule, date_text
-from data_prep.staging import Staged, stage_part
+from data_prep.staging import Staged, stage_parts
 from data_prep.summary import event_facts, graph_facts, notes
-from data_prep.tables import gather
+from data_prep.tables import SCAN_ROWS, Tables, gather
 from hclbr_common.checksums import file_checksum, write_checked
 from hclbr_common.errors import InputError
 from hclbr_common.lock import locked
 from hclbr_common.progress import tracked
 from hclbr_common.storage import Location, PathLike
-from hclbr_common.tasks import Map, core_count, in_threads
+from hclbr_common.tasks import Map, Retried, core_count, in_threads
 
 T = TypeVar("T")
 
 # The split and the echo are judged on the rows of this many users, fewer if their rows would be too many.
 SAMPLE_USERS = 100_000
 SAMPLE_ROWS = 2_000_000
-BYTES_PER_PARTITION_ROW = 150
+BYTES_PER_PARTITION_ROW, BYTES_PER_STAGED_ROW = 150, 16
+# The more that one task reads, the fewer dictionaries repeat an ID.
+BYTES_READ_PER_TASK, SIZES_AT_ONCE = 1 << 29, 16
 MOST_ROWS_PER_PARTITION = 4_000_000
 
 
@@ -96,28 +104,62 @@ class _Preparation:
         self.memory = options.memory_bytes // 2
         self.threads = max(1, min(core_count(), self.memory // (250 * 10**6)))
         self.partition_rows = min(MOST_ROWS_PER_PARTITION, self.memory // self.threads // BYTES_PER_PARTITION_ROW)
+        self.dictionary_bytes = self.memory // self.threads // 4
 
-    def _each(self, label: str, tasks: Sequence[Callable[[], T]], light: bool = False) -> list[T]:
-        """Run a stage. One that is not `light` uses all the cores and memory in each task."""
-        return list(tracked(self.run_tasks(tasks, self.threads if light else 1), label, len(tasks)))
+    def _each(
+        self, label: str, tasks: Sequence[Callable[[], T]], light: bool = True, inputs: Sequence[list[Location]] = ()
+    ) -> list[T]:
+        """Run a stage. One that is not `light` uses all the cores and memory in each task.
+
+        A task's `inputs` are removed once it is known to have finished, since until then it may be run again.
+        """
+        results, running = [], self.run_tasks(list(map(Retried, tasks)), self.threads if light else 1)
+        for nth, result in enumerate(tracked(running, label, len(tasks))):
+            results.append(result)
+            for used in inputs[nth] if inputs else ():
+                used.remove()
+        return results
 
     def _stage(self) -> list[Staged]:
         """Attribute tables come first, since they say which null words are real IDs."""
         staged: list[Staged] = []
         for label, are_attributes in (("Reading attributes", True), ("Reading files", False)):
             listed = {kind: {w for s in staged if s.table == f"{kind}s" for w in s.listed_null_words} for kind in KINDS}
-            tables = (parts for table, parts in self.source.files.items() if (table in NODE_TABLES) == are_attributes)
-            if tasks := [partial(stage_part, part, self.scratch, listed) for parts in tables for part in parts]:
-                staged += self._each(label, tasks, light=True)
+            tables = [parts for table, parts in self.source.files.items() if (table in NODE_TABLES) == are_attributes]
+            sizes = [list(in_threads([part.size for part in parts], SIZES_AT_ONCE)) for parts in tables]
+            most = min(BYTES_READ_PER_TASK, sum(map(sum, sizes)) // (2 * self.threads))
+            runs = (run for parts, own in zip(tables, sizes, strict=True) for run in _runs(parts, own, most))
+            tasks = [partial(stage_parts, run, self.scratch, listed, self.dictionary_bytes) for run in runs]
+            staged += (file for files in self._each(label, tasks) for file in files)
         return staged
+
+    def _number_edges(self, tables: Tables, partitions: Partitions) -> None:
+        tasks, inputs = [], []
+        for relation in partitions.tables:
+            pieces, shuffle = tables.pieces[relation], partitions.shuffle(relation)
+            sizes = list(in_threads([piece.file.size for piece in pieces], SIZES_AT_ONCE))
+            for run in _runs(pieces, sizes, BYTES_PER_STAGED_ROW * self.partition_rows) or [[]]:
+                tasks.append(
+                    partial(number_edges, relation, run, relation in tables.dated, shuffle, self.partition_rows)
+                )
+                inputs.append([piece.file for piece in run])
+        self._each("Numbering edges", tasks, inputs=inputs)
+        self._divide(partitions, partitions.tables)
+
+    def _divide(self, partitions: Partitions, relations: Iterable[str]) -> None:
+        groups = [(shuffle, first) for shuffle in map(partitions.shuffle, relations) for first in shuffle.groups()]
+        inputs = [[shuffle.place(first, of_group=True)] for shuffle, first in groups]
+        self._each("Shuffling", [partial(shuffle.divide, first) for shuffle, first in groups], inputs=inputs)
 
     def run(self) -> dict[str, Any]:
         source, options, folder, staged = self.source, self.options, self.folder, self._stage()
-        (tables,) = self._each("Cutting", [Cutter(gather(staged, options, self.scratch), options).run])
-
         declared = {} if options.sample_users or options.k_core > 1 else source.declared_counts
-        tasks = [partial(number_ids, kind, tables, declared.get(kind, 0), folder, self.memory) for kind in KINDS]
-        numbered = dict(zip(KINDS, self._each("Numbering IDs", tasks), strict=True))
+        (tables,) = self._each(
+            "Cutting",
+            [partial(_cut, gather(staged, options, self.scratch, self.dictionary_bytes), options, declared)],
+            light=False,
+        )
+        numbered = number_ids(tables, folder, self._each)
         counts = {kind: found.count for kind, found in numbered.items()}
         if not numbered["user"].rows.get("user_bundle"):
             raise InputError(
@@ -126,10 +168,16 @@ class _Preparation:
             )
         if not options.allow_unmatched:
             check_matching(numbered, tables, declared, "orders" in source.files)
+        (self.scratch / "ids").remove()
         described = [kind for kind in KINDS if numbered[kind].rows.get(f"{kind}s")]
         written = self._each(
             "Attributes",
-            [partial(write_attributes, k, tables, folder, self.memory, self._decimal_mark(k)) for k in described],
+            [
+                partial(write_attributes, k, counts[k], tables, folder, self.memory, self._decimal_mark(k))
+                for k in described
+            ],
+            light=False,
+            inputs=[[piece.file for piece in tables.pieces[f"{kind}s"]] for kind in described],
         )
         for kind, (_, kept) in zip(described, written, strict=True):
             tables.dropped[f"{kind}s"]["repeat"] += numbered[kind].rows[f"{kind}s"] - kept
@@ -139,17 +187,13 @@ class _Preparation:
         parts = options.partitions or -(-largest // self.partition_rows)
         present = tuple(table for table in EDGE_TABLES if table in RELATIONS or tables.pieces[table])
         partitions = Partitions(folder, self.scratch, counts, parts, "orders" in source.files, present)
-        self._each(
-            "Numbering edges",
-            [
-                partial(number_edges, r, tables, folder, partitions.shuffle(r), self.memory, self.partition_rows)
-                for r in present
-            ],
-        )
+        self._number_edges(tables, partitions)
         sampled_users = max(1, min(SAMPLE_USERS, counts["user"] * SAMPLE_ROWS // largest))
         given = source.has_given_split, GIVEN_SPLITS[1] not in source.files
         (plan,) = self._each(
-            "Choosing the split", [partial(_plan, partitions, sampled_users, given, options, tables.is_counter)]
+            "Choosing the split",
+            [partial(_plan, partitions, sampled_users, given, options, tables.is_counter)],
+            light=False,
         )
         rule, tally = plan.rule, self._write_graphs(partitions, plan)
 
@@ -203,8 +247,14 @@ class _Preparation:
             partial(partitions.write_forward, part, plan.rule, plan.guard, plan.contents_cutoff) for part in parts
         ]
         backward = [partial(partitions.write_reverse, part) for part in parts]
-        for label, tasks in (("Splitting", forward), ("Reversing", backward)):
-            for counted in self._each(label, tasks, light=True):
+        for label, tasks, relations in (
+            ("Splitting", forward, partitions.tables),
+            ("Reversing", backward, tuple(map(reverse, RELATIONS))),
+        ):
+            if tasks is backward:
+                self._divide(partitions, relations)
+            inputs = [[partitions.shuffle(relation).place(part) for relation in relations] for part in parts]
+            for counted in self._each(label, tasks, inputs=inputs):
                 tally.merge(counted)
         return tally
 
@@ -212,8 +262,24 @@ class _Preparation:
         """Put every file on the disk, and return their checksums."""
         self.scratch.remove()
         files = self.folder.files()
-        checksums = self._each("Checksums", [partial(_finished, file) for file in files], light=True)
+        checksums = self._each("Checksums", [partial(_finished, file) for file in files])
         return {file.path.removeprefix(f"{self.folder.path}/"): crc for file, crc in zip(files, checksums, strict=True)}
+
+
+def _runs(parts: Sequence[T], sizes: list[int], most: int) -> list[list[T]]:
+    """Consecutive parts, about `most` bytes to a run."""
+    turns = (np.cumsum(sizes) - sizes) // max(most, 1)
+    return [[parts[at] for at in np.flatnonzero(turns == turn).tolist()] for turn in np.unique(turns)]
+
+
+def _cut(tables: Tables, options: PrepareOptions, declared: dict[str, int]) -> Tables:
+    # A second try must find the tables as the first did.
+    tables = Cutter(copy.deepcopy(tables), options).run()
+    for kind, count in declared.items():
+        runs = (np.arange(first, min(first + SCAN_ROWS, count)) for first in range(0, count, SCAN_ROWS))
+        batches = (pa.record_batch({kind: pa.array(run).cast(pa.string())}) for run in runs)
+        tables.pieces[f"{DECLARED}_{kind}"] = tables.write(batches, DECLARED)
+    return tables
 
 
 def _finished(file: Location) -> int:

@@ -2,7 +2,9 @@
 
 import uuid
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +12,7 @@ import pyarrow as pa
 from hclbr_common.storage import Location
 
 Arrays = dict[str, np.ndarray]
+MOST_GROUPS = 8
 
 
 def new_file(folder: Location) -> Location:
@@ -35,26 +38,62 @@ def read_batches(file: Location, columns: list[str] | None = None) -> Iterator[p
             yield reader.get_batch(at)
 
 
+def read_batch(file: Location, position: int) -> pa.RecordBatch:
+    with file.open() as stream:
+        return pa.ipc.open_file(stream).get_batch(position)
+
+
+def _divided(rows: pa.RecordBatch, parts: np.ndarray, count: int) -> Iterator[pa.RecordBatch]:
+    sizes = np.bincount(parts, minlength=count)
+    rows = rows.take(np.argsort(parts.astype(np.min_scalar_type(count)), kind="stable")) if count > 1 else rows
+    return map(rows.slice, sizes.cumsum() - sizes, sizes)
+
+
 @dataclass(frozen=True)
 class Shuffle:
-    """Brings edges to the partition of their source. Each file has one batch for each partition."""
+    """Brings edges to the partition of their source.
+
+    Were each writer to reach each partition, the files would grow as the square of the data. So a writer reaches at
+    most MOST_GROUPS groups of partitions, and one task for each group then divides it.
+    """
 
     folder: Location
     source_count: int
     partitions: int
 
-    def write(self, edges: Arrays) -> None:
-        part = (edges["source"] // -(-max(self.source_count, 1) // self.partitions)).astype(np.uint16)
-        order = np.argsort(part, kind="stable")
-        batch = pa.record_batch({name: values[order] for name, values in edges.items()})
-        sizes = np.bincount(part, minlength=self.partitions)
-        pieces = (batch.slice(end - size, size) for end, size in zip(sizes.cumsum(), sizes, strict=True))
-        write_batches(new_file(self.folder), batch.schema, pieces)
+    @property
+    def _sources_per_partition(self) -> int:
+        return -(-max(self.source_count, 1) // self.partitions)
+
+    @property
+    def _group_size(self) -> int:
+        return -(-self.partitions // MOST_GROUPS)
+
+    def groups(self) -> range:
+        """The first partition of each group that must be divided."""
+        return range(0, self.partitions * (self._group_size > 1), self._group_size)
+
+    def place(self, part: int, of_group: bool = False) -> Location:
+        return self.folder / f"{'group' if of_group else 'part'}-{part}"
+
+    def write(self, name: str, edges: Arrays) -> None:
+        """A task that is run again writes under the same `name`."""
+        firsts = range(0, self.partitions, self._group_size)
+        groups = edges["source"] // (self._sources_per_partition * self._group_size)
+        for first, rows in zip(firsts, _divided(pa.record_batch(edges), groups, len(firsts)), strict=True):
+            write_batches(self.place(first, bool(self.groups())) / name, rows.schema, [rows])
+
+    def divide(self, first: int) -> None:
+        count, writers = min(self._group_size, self.partitions - first), list[Any]()
+        with ExitStack() as stack:
+            for rows in (batch for file in self.place(first, of_group=True).files() for batch in read_batches(file)):
+                for part in range(first + len(writers), first + count):
+                    stream = stack.enter_context((self.place(part) / "all").create())
+                    writers.append(stack.enter_context(pa.ipc.new_file(stream, rows.schema)))
+                parts = rows["source"].to_numpy() // self._sources_per_partition - first
+                for writer, own in zip(writers, _divided(rows, parts, count), strict=True):
+                    writer.write_batch(own)
 
     def read(self, part: int) -> Arrays:
-        batches = []
-        for file in self.folder.files():
-            with file.open() as stream:
-                batches.append(pa.ipc.open_file(stream).get_batch(part))
-        table = pa.Table.from_batches(batches)
+        table = pa.Table.from_batches([batch for file in self.place(part).files() for batch in read_batches(file)])
         return {name: table[name].to_numpy() for name in table.column_names}

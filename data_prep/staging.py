@@ -1,17 +1,16 @@
-"""The first stage: one file or frame becomes rows of text IDs and timestamps, with every row accounted for."""
+"""The first stage: one file or frame becomes rows of coded IDs and timestamps, with every row accounted for."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_prep.dataset import KINDS, Split, ends
+from data_prep.dictionaries import CodedFile, CodedWriter
 from data_prep.reading.arrays import is_list, is_number, plain, without_placeholders
 from data_prep.reading.attributes import as_attribute, is_row_number
 from data_prep.reading.cells import RARE_SEPARATORS, JoinedCells
@@ -22,7 +21,6 @@ from data_prep.reading.ids import as_ids, null_words_in, without_words
 from data_prep.reading.parts import Part
 from data_prep.reading.timestamps import MONTH_FIRST, DateEvidence, as_timestamps
 from data_prep.reading.vectors import VECTOR, as_vectors
-from data_prep.scratch import new_file
 from data_prep.sql import Connection, lazy_database
 from hclbr_common.errors import InputError
 from hclbr_common.storage import Location
@@ -49,8 +47,8 @@ class Staged:
 
     origin: str
     table: str
-    # The scratch files of each staged table, with their columns.
-    outputs: dict[str, list[tuple[Location, list[str]]]] = field(default_factory=lambda: defaultdict(list))
+    # The scratch files of each staged table.
+    outputs: dict[str, list[CodedFile]] = field(default_factory=lambda: defaultdict(list))
     rows: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     dates: dict[str, DateEvidence] = field(default_factory=lambda: defaultdict(DateEvidence))
@@ -72,22 +70,22 @@ class Staged:
     unusable_attributes: set[str] = field(default_factory=set)
 
 
-def stage_part(part: Part, scratch: Location, real_null_words: dict[str, set[str]]) -> Staged:
-    staged = Staged(str(part), part.columns.table)
-    with ExitStack() as stack:
-        stager = _Stager(part, staged, stack.enter_context(lazy_database()), real_null_words)
-        writers: dict[tuple[str, pa.Schema], Any] = {}
-        for batch in part.batches(stager.wanted):
-            for table, rows in stager.stage(batch):
-                if len(rows) and (table, rows.schema) not in writers:
-                    staged.outputs[table].append((output := new_file(scratch / table), rows.schema.names))
-                    writer = pa.ipc.new_file(stack.enter_context(output.create()), rows.schema)
-                    writers[table, rows.schema] = stack.enter_context(writer)
-                if len(rows):
-                    writers[table, rows.schema].write_batch(rows)
-    staged.rows += len(part.blank_lines)
-    staged.dropped["empty row"] += len(part.blank_lines)
-    return staged
+def stage_parts(
+    parts: list[Part], scratch: Location, real_null_words: dict[str, set[str]], dictionary_bytes: int
+) -> list[Staged]:
+    results = []
+    with lazy_database() as connect, CodedWriter(scratch, dictionary_bytes) as writer:
+        for part in parts:
+            results.append(staged := Staged(str(part), part.columns.table))
+            stager = _Stager(part, staged, connect, real_null_words)
+            for batch in part.batches(stager.wanted):
+                for table, rows in stager.stage(batch):
+                    if len(rows):
+                        staged.outputs[table] += writer.write(table, rows)
+            writer.close_files()
+            staged.rows += len(part.blank_lines)
+            staged.dropped["empty row"] += len(part.blank_lines)
+    return results
 
 
 class _Stager:
@@ -292,7 +290,9 @@ def _edges(
     columns = {
         name: column for name, column in values.items() if name in ends(relation) or name.startswith("timestamp")
     }
-    rows = pa.record_batch(columns | more | {"split": pa.repeat(pa.scalar(int(split), pa.int8()), len(keep))})
+    if split != Split.TRAIN:
+        more["split"] = pa.repeat(pa.scalar(int(split), pa.int8()), len(keep))
+    rows = pa.record_batch(columns | more)
     return rows if keep.true_count == len(keep) else rows.filter(keep)
 
 

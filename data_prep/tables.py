@@ -1,25 +1,27 @@
 """The staged files as whole tables, with what only all of a table's files can decide."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_prep.dataset import KINDS
+from data_prep.dataset import KINDS, Split
+from data_prep.dictionaries import CodedWriter, read_dictionary
 from data_prep.options import PrepareOptions
 from data_prep.reading.cells import JoinedCells
 from data_prep.reading.columns import GIVEN_SPLITS, NODE_TABLES, squeeze
 from data_prep.reading.timestamps import MONTH_FIRST, DateEvidence, DateReading
-from data_prep.scratch import new_file, read_batches, write_batches
+from data_prep.scratch import read_batch, read_batches
 from data_prep.sql import Connection
 from data_prep.staging import Staged
 from hclbr_common.errors import InputError
 from hclbr_common.storage import Location
 
 SCAN_ROWS = 1 << 18
-# The columns that a staged table of edges may have. A piece that lacks one has it as nulls.
+# The columns that a staged table of edges may have. A piece that lacks one has it as nulls, or as training.
 _TYPES = {
     **dict.fromkeys((*KINDS, "line", "word", "order_id"), pa.string()),
     **dict.fromkeys(("split", "event"), pa.int8()),
@@ -34,6 +36,7 @@ class Piece:
 
     file: Location
     columns: tuple[str, ...]
+    dictionaries: dict[str, Location]
     origin: str
     # The table of SOURCE that it came from.
     source: str = ""
@@ -41,25 +44,56 @@ class Piece:
     dates: dict[str, DateReading | None] = field(default_factory=dict)
     float_text_kinds: frozenset[str] = frozenset()
 
-    def batches(self, only: Iterable[str] | None = None) -> Iterator[pa.RecordBatch]:
+    def coded_batches(self, only: Iterable[str] | None = None) -> Iterator[pa.RecordBatch]:
         stored = [name for name in self.columns if only is None or name.removesuffix(MONTH_FIRST) in only]
         for batch in read_batches(self.file, stored):
             columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-            for name in columns.keys() & self.float_text_kinds:
-                columns[name] = pc.replace_substring_regex(columns[name], r"\.0+$", "")
             for name in columns.keys() & self.dates.keys():
                 other, reading = columns.pop(name + MONTH_FIRST, None), self.dates[name]
                 columns[name] = reading.apply(columns[name], other) if reading else pa.nulls(len(batch), pa.int64())
             yield pa.record_batch(columns)
 
     def scan(self) -> pa.RecordBatchReader:
-        return pa.RecordBatchReader.from_batches(next(self.batches()).schema, self.batches())
+        first = next(batches := text_batches([self]))
+        return pa.RecordBatchReader.from_batches(first.schema, chain([first], batches))
+
+
+def numbers_file(dictionary: Location) -> Location:
+    return dictionary.parent.parent / "numbers" / dictionary.name
+
+
+def _decoded(
+    pieces: Iterable[Piece], only: Iterable[str] | None, read: Callable[[Location, bool], pa.Array]
+) -> Iterator[pa.RecordBatch]:
+    # Pieces that share a dictionary mostly follow each other, so the last of each kind is kept.
+    last: dict[str, tuple[object, pa.Array]] = {}
+    for piece in pieces:
+        for batch in piece.coded_batches(only):
+            for kind in piece.dictionaries.keys() & batch.schema.names:
+                wanted = piece.dictionaries[kind], kind in piece.float_text_kinds
+                if kind not in last or last[kind][0] != wanted:
+                    last[kind] = wanted, read(*wanted)
+                batch = batch.set_column(batch.schema.get_field_index(kind), kind, last[kind][1].take(batch[kind]))
+            yield batch
+
+
+def _text(dictionary: Location, is_float_text: bool) -> pa.Array:
+    ids = read_dictionary(dictionary)
+    return pc.replace_substring_regex(ids, r"\.0+$", "") if is_float_text else ids
+
+
+def text_batches(pieces: Iterable[Piece], only: Iterable[str] | None = None) -> Iterator[pa.RecordBatch]:
+    return _decoded(pieces, only, _text)
+
+
+def numbered_batches(pieces: Iterable[Piece], only: Iterable[str] | None = None) -> Iterator[pa.RecordBatch]:
+    return _decoded(pieces, only, lambda dictionary, _: read_batch(numbers_file(dictionary), 0)["number"])
 
 
 def present_in(pieces: Iterable[Piece], kind: str, ids: Iterable[str]) -> set[str]:
     """Those of the IDs that any of the pieces has as its `kind`."""
     wanted, found = pa.array(list(ids), pa.string()), set()
-    for batch in (batch for piece in pieces for batch in piece.batches([kind])):
+    for batch in text_batches(pieces, [kind]):
         found.update(batch[kind].filter(pc.is_in(batch[kind], wanted)).unique().to_pylist())
     return found
 
@@ -67,6 +101,7 @@ def present_in(pieces: Iterable[Piece], kind: str, ids: Iterable[str]) -> set[st
 @dataclass
 class Tables:
     scratch: Location
+    dictionary_bytes: int
     pieces: dict[str, list[Piece]] = field(default_factory=lambda: defaultdict(list))
     dated: set[str] = field(default_factory=set)
     # Whether the timestamps count something other than time.
@@ -86,21 +121,22 @@ class Tables:
         schema = pa.schema({name: _TYPES[name] for name in columns})
 
         def batches() -> Iterator[pa.RecordBatch]:
-            for piece in pieces:
-                for batch in piece.batches(schema.names):
-                    for name in set(schema.names) - set(batch.schema.names):
-                        batch = batch.append_column(name, pa.nulls(len(batch), _TYPES[name]))
-                    yield batch.select(schema.names)
+            for batch in text_batches(pieces, schema.names):
+                for name in set(schema.names) - set(batch.schema.names):
+                    absent = pa.scalar(int(Split.TRAIN) if name == "split" else None, _TYPES[name])
+                    batch = batch.append_column(name, pa.repeat(absent, len(batch)))
+                yield batch.select(schema.names)
 
         return pa.RecordBatchReader.from_batches(schema, batches())
 
     def count(self, table: str) -> int:
         return sum(len(batch) for piece in self.pieces[table] for batch in read_batches(piece.file, [piece.columns[0]]))
 
-    def write(self, rows: pa.RecordBatchReader, origin: str, source: str = "") -> list[Piece]:
-        """The rows as a new piece, or as none if there are none."""
-        piece = Piece(new_file(self.scratch / "rewritten"), tuple(rows.schema.names), origin, source)
-        return [piece] if write_batches(piece.file, rows.schema, rows) else []
+    def write(self, rows: Iterable[pa.RecordBatch], origin: str, source: str = "") -> list[Piece]:
+        """The rows as new pieces."""
+        with CodedWriter(self.scratch, self.dictionary_bytes) as writer:
+            files = [file for batch in filter(len, rows) for file in writer.write("rewritten", batch)]
+        return [Piece(*file, origin, source) for file in files]
 
     def write_query(self, connection: Connection, query: str, origin: str) -> list[Piece]:
         return self.write(connection.sql(query).to_arrow_reader(SCAN_ROWS), origin)
@@ -110,8 +146,8 @@ class Tables:
         return "".join(origins[:1]) + (f" and {len(origins) - 1} more" if len(origins) > 1 else "")
 
 
-def gather(staged: list[Staged], options: PrepareOptions, scratch: Location) -> Tables:
-    tables = Tables(scratch)
+def gather(staged: list[Staged], options: PrepareOptions, scratch: Location, dictionary_bytes: int) -> Tables:
+    tables = Tables(scratch, dictionary_bytes)
     by_table: dict[str, list[Staged]] = defaultdict(list)
     for file in staged:
         by_table[file.table].append(file)
@@ -133,8 +169,7 @@ def gather(staged: list[Staged], options: PrepareOptions, scratch: Location) -> 
             float_text = frozenset(kind for kind in plain_kinds if file.float_text_kinds.get(kind))
             for name, outputs in file.outputs.items():
                 tables.pieces[name] += [
-                    Piece(output, tuple(columns), file.origin, table, readings[table], float_text)
-                    for output, columns in outputs
+                    Piece(*output, file.origin, table, readings[table], float_text) for output in outputs
                 ]
                 if readings[table].get("timestamp"):
                     tables.dated.add(name)

@@ -15,8 +15,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from hclbr_common import compiling
 from hclbr_dist import InputError, Recommender
-from hclbr_dist.ops import compiling
 from hclbr_dist.ranking import search
 from tests.helpers import ROOT, edges, pairs
 
@@ -170,13 +170,13 @@ def test_weights_are_matched_to_features_by_name(model):
 
 
 def test_kernels_compile_without_a_writable_install_or_home_and_never_go_stale(tmp_path):
-    for package in ("hclbr_dist", "data_prep"):
+    for package in ("hclbr_dist", "data_prep", "hclbr_common"):
         shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("__pycache__"))
     # Files stand where the folders would be, which stops even root.
-    for blocked in ("hclbr_dist/__pycache__", "hclbr_dist/ops/__pycache__", "home"):
+    for blocked in ("hclbr_common/__pycache__", "hclbr_dist/ops/__pycache__", "home"):
         (tmp_path / blocked).touch()
     ops = tmp_path / "hclbr_dist" / "ops"
-    header = "from hclbr_dist.ops.compiling import kernel\n"
+    header = "from hclbr_common.compiling import kernel\n"
     (ops / "outer.py").write_text(f"{header}from .inner import inner\n@kernel\ndef outer(): return inner()")
     environment = {"HOME": str(tmp_path / "home"), "TMPDIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
     for value in (1, 2):

@@ -54,6 +54,9 @@ class SourceFile(Part):
         self.format = format_of(location.name) or self._format_from_content()
         self.encoding, self.has_header = options.encoding_of(columns.table), True
 
+    def size(self) -> int:
+        return self.location.size()
+
     def _format_from_content(self) -> str:
         with self.location.open() as stream:
             return "parquet" if stream.read(4) == b"PAR1" else "text"

@@ -30,10 +30,16 @@ class Part(Origin):
         return f"{self}, {'line' if self.format in ('text', 'json') else 'row'} {line}"
 
     def batches(self, wanted: Wanted) -> Iterator[pa.RecordBatch]:
+        # A task that is tried again reads it again.
+        self.blank_lines, self._rows_before = [], 0
         for batch in self._read(wanted):
             self.parent_rows = None
             yield batch
             self._rows_before += len(batch)
+
+    def size(self) -> int:
+        """In bytes."""
+        raise NotImplementedError
 
     def _read(self, wanted: Wanted) -> Iterator[pa.RecordBatch]:
         raise NotImplementedError
@@ -43,6 +49,9 @@ class SourceFrame(Part):
     def __init__(self, rows: pa.Table, name: str, columns: Columns, options: PrepareOptions) -> None:
         super().__init__(name, columns, options)
         self._rows = rows
+
+    def size(self) -> int:
+        return self._rows.nbytes
 
     def _read(self, wanted: Wanted) -> Iterator[pa.RecordBatch]:
         chosen = wanted(self._rows.column_names)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from data_prep.dataset import KINDS, share
+from hclbr_common.compiling import kernel
 from hclbr_dist.distributed.process_group import ProcessGroup
-from hclbr_dist.ops.compiling import kernel
 from hclbr_dist.ops.csr import first_at_least
 
 

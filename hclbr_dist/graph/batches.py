@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from data_prep.dataset import share
+from hclbr_common.compiling import kernel
 from hclbr_common.errors import InputError
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.shards import Shard
-from hclbr_dist.ops.compiling import kernel
 from hclbr_dist.ops.csr import CSR, contains, distinct, first_at_least, key_of, mix
 
 # A longer history is searched for the shared negatives, not scanned.

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hclbr_common.compiling import kernel
 from hclbr_dist.distributed.ownership import Route
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.augmentation import EdgeDropout
 from hclbr_dist.graph.dgl_graph import DglGraph
 from hclbr_dist.graph.dgl_import import import_dgl
 from hclbr_dist.graph.shards import Shard
-from hclbr_dist.ops.compiling import kernel
 from hclbr_dist.ops.csr import CSR, Array
 from hclbr_dist.ops.lanes import prefetch
 

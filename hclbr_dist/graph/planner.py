@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from data_prep.dataset import ends, undirected
+from hclbr_common.compiling import kernel
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.distributed.tables import Lookup
@@ -16,7 +17,6 @@ from hclbr_dist.graph.shards import Shard
 from hclbr_dist.models.replica import Replica
 from hclbr_dist.models.views import Hop, Layer, View
 from hclbr_dist.ops.blocks import Block
-from hclbr_dist.ops.compiling import kernel
 from hclbr_dist.ops.csr import CSR, distinct, key_of
 
 _Walk = Generator[Request | None, Answer, None]

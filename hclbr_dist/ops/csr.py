@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hclbr_common.compiling import kernel
 from hclbr_common.sets import among, sorted_set
-from hclbr_dist.ops.compiling import kernel
 
 Array = np.ndarray
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hclbr_dist.ops.compiling import kernel
+from hclbr_common.compiling import kernel
 
 # Prices are compared as whole numbers of this fraction, so that no rounding can break a budget.
 PRICE_UNITS = 10_000

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hclbr_dist.ops.compiling import kernel, thread_count, threaded
+from hclbr_common.compiling import kernel
+from hclbr_dist.ops.compiling import thread_count, threaded
 from hclbr_dist.ops.gradients import Gradient, accumulating
 from hclbr_dist.ops.lanes import load, power_of_two, records, store, total, zeros
 from hclbr_dist.ops.memory import has_kernels, scratch, take

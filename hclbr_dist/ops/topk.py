@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hclbr_common.compiling import kernel
 from hclbr_common.sets import among
-from hclbr_dist.ops.compiling import kernel, threaded
+from hclbr_dist.ops.compiling import threaded
 from hclbr_dist.ops.csr import CSR, contains
 from hclbr_dist.ops.lanes import largest, load, records
 from hclbr_dist.ops.memory import has_kernels

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from hclbr_dist.ops.compiling import kernel, threaded
+from hclbr_common.compiling import kernel
+from hclbr_dist.ops.compiling import threaded
 from hclbr_dist.ops.csr import CSR, contains
 from hclbr_dist.ops.topk import NOTHING
 from hclbr_dist.ranking.audience import Audience
