@@ -11,8 +11,8 @@ spec:
   shutdownAfterJobFinishes: true
   # A lost head ends the job. The next attempt resumes from RUN.
   backoffLimit: 2
-  # Also bounds the wait for pods that are never scheduled.
-  activeDeadlineSeconds: 86400
+  # Gives up on pods that are never scheduled.
+  preRunningDeadlineSeconds: 1800
   rayClusterSpec:
     rayVersion: 2.61.0
     authOptions: {mode: token}

@@ -1,4 +1,4 @@
-"""Fault drills. `two_nodes` builds network namespaces of its own, and so needs root and iproute2."""
+"""Fault drills. Those on several nodes build network namespaces of their own, and so need root and iproute2."""
 
 import json
 import os
@@ -22,7 +22,8 @@ from hclbr_dist.cluster.connection import private_environment
 
 SMALL = api.SynthOptions(1500, 600, 1000)
 SETTINGS = ("batch_size=256", "validate_every=20", "plateaus=999", "wandb_mode=disabled", "threads=1", "rerank=false")
-HEAD, NODE = "10.77.0.1", "10.77.0.2"
+HEAD, NO_GATEWAY = "10.77.0.1", "10.77.0.254"
+SUBMIT = ("ray", "job", "submit", "--address=http://127.0.0.1:8265", "--")
 
 
 def _wait_for(condition: Callable[[], object], seconds: float = 240) -> None:
@@ -55,18 +56,24 @@ def sigkills(bench: Bench) -> Figures:
     yield {"kills": 30, "left_a_half_written_folder": torn, "same_metrics": reports[0] == reports[1]}
 
 
+def _node_options(cores: int) -> tuple[str, ...]:
+    return f"--num-cpus={cores}", "--object-store-memory=100000000", "--disable-usage-stats"
+
+
 class _Host:
-    """A network namespace with one link and no route out."""
+    """A network namespace with one link that leads nowhere else. Its name resolves to 127.0.1.1, as on Debian."""
 
     def __init__(self, name: str, address: str, home: Path) -> None:
         self.name, self.address = f"hclbr-{name}-{os.getpid()}", address
-        private = private_environment(home) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "GLOO_SOCKET_IFNAME": "link0"}
+        private = private_environment(home) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
         s3 = {
             "AWS_ENDPOINT_URL": f"http://{HEAD}:9000",
             "AWS_DEFAULT_REGION": "us-east-1",
             "AWS_EC2_METADATA_DISABLED": "true",
         }
         self.environment = os.environ | private | s3 | {"AWS_ACCESS_KEY_ID": "drill", "AWS_SECRET_ACCESS_KEY": "drill"}
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            del self.environment[name]
         self.environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
     def start(self, *command: object, log: Path | None = None) -> subprocess.Popen[bytes]:
@@ -77,6 +84,9 @@ class _Host:
     def run(self, *command: object) -> str:
         inside = ["ip", "netns", "exec", self.name, *map(str, command)]
         return subprocess.run(inside, env=self.environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    def join(self, cores: int) -> None:
+        self.run("ray", "start", f"--address={HEAD}:6379", *_node_options(cores))
 
     def processes(self, named: str = "") -> list[psutil.Process]:
         found = []
@@ -93,23 +103,45 @@ class _Host:
 
 
 @contextmanager
-def _two_hosts() -> Iterator[tuple[_Host, _Host, Path]]:
+def _cluster(nodes: int, cores: int, s3_log: Path, failing_one_in: int = 0) -> Iterator[list[_Host]]:
+    """Ray nodes on a bridge, the head first, with the bucket `drill` on an S3 server."""
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)))
-        head, node = _Host("head", HEAD, home), _Host("node", NODE, home)
-        for host in (head, node):
+        head, *others = hosts = [_Host(str(nth), f"10.77.0.{nth + 1}", home) for nth in range(nodes)]
+        for host in hosts:
             subprocess.run(["ip", "netns", "add", host.name], check=True)
             stack.callback(subprocess.run, ["ip", "netns", "delete", host.name])
             stack.callback(host.kill)
-            # With no route out, Ray takes a host's address from its name, which `ip netns` lets each one answer.
             (settings := Path("/etc/netns", host.name)).mkdir(parents=True)
             stack.callback(shutil.rmtree, settings)
-            (settings / "hosts").write_text(f"127.0.0.1 localhost\n{host.address} {socket.gethostname()}\n")
-        head.run(*f"ip link add link0 type veth peer name link0 netns {node.name}".split())
-        for host in (head, node):
-            for step in (f"address add {host.address}/30 dev link0", "link set link0 up", "link set lo up"):
+            (settings / "hosts").write_text(f"127.0.0.1 localhost\n127.0.1.1 {socket.gethostname()}\n")
+            (settings / "resolv.conf").write_text("nameserver 127.0.0.1\n")
+        head.run(*["ip", "link", "add", "link0", "type", "bridge"])
+        for nth, host in enumerate(others):
+            head.run(*f"ip link add port{nth} up master link0 type veth peer name link0 netns {host.name}".split())
+        for host in hosts:
+            # Ray takes a host's address from its default route. Nothing answers at this one's gateway.
+            steps = f"address add {host.address}/24 dev link0", "link set link0 up", "link set lo up"
+            for step in (*steps, f"route add default via {NO_GATEWAY}"):
                 host.run("ip", *step.split())
-        yield head, node, home
+        head.start(sys.executable, "-m", "benchmarks.flaky_s3", HEAD, 9000, failing_one_in, log=s3_log)
+        # A job's driver looks among the processes that it can see for its node, so the head sees only its own.
+        alone = ("unshare", "--pid", "--fork", "--mount-proc", "env", "PYTHONUNBUFFERED=1")
+        head.start(
+            *alone,
+            "ray",
+            "start",
+            "--head",
+            "--block",
+            f"--temp-dir={home}",
+            *_node_options(cores),
+            log=home / "head.log",
+        )
+        _wait_for(lambda: "Ray runtime started" in (home / "head.log").read_text())
+        for host in others:
+            host.join(cores)
+        head.run(sys.executable, "-c", "import boto3; boto3.client('s3').create_bucket(Bucket='drill')")
+        yield hosts
 
 
 def _leaders(log: Path, word: str) -> int:
@@ -120,21 +152,10 @@ def _leaders(log: Path, word: str) -> int:
 def two_nodes(bench: Bench) -> Figures:
     """Submitted jobs on two Ray nodes and S3, through a killed worker, a replaced node and a frozen worker."""
     api.synth(source := bench.fresh("source"), SMALL)
-    with _two_hosts() as (head, node, home):
-        head.start(sys.executable, "-m", "moto.server", "-H", HEAD, "-p", 9000)
-        small = ("--num-cpus=1", "--object-store-memory=100000000", "--disable-usage-stats")
-        # A job's driver looks among the processes that it can see for its node, so the head sees only its own.
-        alone = ("unshare", "--pid", "--fork", "--mount-proc", "env", "PYTHONUNBUFFERED=1")
-        start = ("ray", "start", "--head", "--block", f"--node-ip-address={HEAD}", f"--temp-dir={home}", *small)
-        head.start(*alone, *start, log=home / "head.log")
-        _wait_for(lambda: "Ray runtime started" in (home / "head.log").read_text())
-        join = ("ray", "start", f"--address={HEAD}:6379", f"--node-ip-address={NODE}", *small)
-        node.run(*join)
-        head.run(sys.executable, "-c", "import boto3; boto3.client('s3').create_bucket(Bucket='drill')")
+    with _cluster(2, 1, bench.work / "s3.log") as (head, node):
         head.run("hclbr", "prepare", source, "s3://drill/dataset")
-        submit = ("ray", "job", "submit", "--address=http://127.0.0.1:8265", "--")
         started = time.monotonic()
-        checked = re.findall(r"^ok .*", head.run(*submit, "jobs/check.py", "s3://drill/check"), re.MULTILINE)
+        checked = re.findall(r"^ok .*", head.run(*SUBMIT, "jobs/check.py", "s3://drill/check"), re.MULTILINE)
         yield {"preflight": checked, "seconds": time.monotonic() - started}
 
         def kill_worker() -> None:
@@ -142,7 +163,7 @@ def two_nodes(bench: Bench) -> Figures:
 
         def replace_node() -> None:
             node.kill()
-            node.run(*join)
+            node.join(1)
 
         def freeze() -> None:
             node.processes("RayTrainWorker")[0].suspend()
@@ -164,7 +185,7 @@ def two_nodes(bench: Bench) -> Figures:
                     "validate_every=25",
                 )
                 job = head.start(
-                    "env", "PYTHONUNBUFFERED=1", *submit, "jobs/train.py", "s3://drill/dataset", run, *settings, log=log
+                    "env", "PYTHONUNBUFFERED=1", *SUBMIT, "jobs/train.py", "s3://drill/dataset", run, *settings, log=log
                 )
                 for count, fault in enumerate(faults, 1):
                     _wait_for(lambda: _leaders(log, "Step") >= count and "Step 50," in log.read_text())
@@ -177,4 +198,32 @@ def two_nodes(bench: Bench) -> Figures:
             yield {"plan": plan, "seconds_to_resume": recoveries, "same_metrics": reports[0] == reports[1]}
 
 
-BENCHMARKS = (sigkills, two_nodes)
+def four_nodes(bench: Bench) -> Figures:
+    """Every job on eight workers and four nodes, with S3 that fails one request in 50, beside one worker."""
+    settings, seconds = ("plan=sampled", "max_steps=150", "validate_every=50", "wandb_mode=disabled", "threads=1"), {}
+    source, dataset, run, out = (f"s3://drill/{name}" for name in ("source", "dataset", "run", "out"))
+    with _cluster(4, 2, log := bench.work / "s3.log", failing_one_in=50) as (head, *_):
+        head.run("hclbr", "synth", source)
+        for job, *arguments in (
+            ("prepare", source, dataset, "--partitions=9"),
+            ("check", "s3://drill/check", "workers=8"),
+            ("train", dataset, run, "workers=8", "batch_size=256", *settings),
+            ("recommend", run, out),
+        ):
+            started, output = time.monotonic(), bench.work / f"{job}.log"
+            assert head.start(*SUBMIT, f"jobs/{job}.py", *arguments, log=output).wait(900) == 0, output
+            seconds[job] = time.monotonic() - started
+        head.run("hclbr", "train", dataset, alone := "s3://drill/alone", *settings)
+        reports = [json.loads(head.run("hclbr", "evaluate", place, "--json")) for place in (alone, run)]
+        difference = head.run("hclbr", "compare", alone, run).splitlines()[-1]
+    requests = log.read_text()
+    yield {
+        "seconds": seconds,
+        "s3_requests": requests.count(" HTTP/1.1"),
+        "failed": requests.count("Failing"),
+        "test_ndcg@20": {"one worker": reports[0]["test"]["ndcg@20"], "eight": reports[1]["test"]["ndcg@20"]},
+        "paired_difference": " ".join(difference.split()[1:]),
+    }
+
+
+BENCHMARKS = (sigkills, two_nodes, four_nodes)

@@ -1,12 +1,15 @@
-"""What Arrow's S3 client cannot do: keep its retries in another process, write on a condition, and copy over 5 GiB."""
+"""What Arrow's S3 client cannot do: retry every request, in any process, write on a condition, and copy over 5 GiB."""
 
+import io
+import time
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
+import pyarrow as pa
 from pyarrow import fs
 
-ATTEMPTS = 10
+ATTEMPTS, FIRST_PAUSE = 10, 0.025
 LARGEST_SINGLE_COPY = 5 << 30
 
 
@@ -17,6 +20,30 @@ def options_of(filesystem: fs.S3FileSystem) -> dict[str, Any]:
 def with_retries(options: dict[str, Any]) -> fs.S3FileSystem:
     """Arrow's own pickle would try each request only three times."""
     return fs.S3FileSystem._reconstruct(options | {"retry_strategy": fs.AwsDefaultS3RetryStrategy(ATTEMPTS)})
+
+
+class RetriedReads(io.RawIOBase):
+    """Arrow reads S3's error into the buffer that was meant for the data. Where it does not fit, Arrow gives up."""
+
+    def __init__(self, file: pa.NativeFile) -> None:
+        self._file = file
+        self.seek, self.tell = file.seek, file.tell  # type: ignore[method-assign]
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        for attempt in range(ATTEMPTS - 1):
+            try:
+                return self._file.read(None if size < 0 else size)
+            except OSError as error:
+                if "Failed to flush response stream" not in str(error):
+                    raise
+                time.sleep(FIRST_PAUSE * 2**attempt)
+        return self._file.read(None if size < 0 else size)
 
 
 @cache

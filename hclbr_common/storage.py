@@ -107,7 +107,8 @@ class Location:
         return [self._at(entry.path) for entry in self._listing(recursive=True) if entry.is_file]
 
     def open(self) -> pa.NativeFile:
-        return self.filesystem.open_input_file(self.path)
+        file = self.filesystem.open_input_file(self.path)
+        return pa.PythonFile(s3.RetriedReads(file), "r") if isinstance(self.filesystem, fs.S3FileSystem) else file
 
     def create(self) -> pa.NativeFile:
         if self.is_local:

@@ -1,7 +1,7 @@
 """Running a stage's tasks on this machine. A cluster hands in a `Map` of its own."""
 
-import errno
 import os
+import re
 import threading
 import time
 import weakref
@@ -15,6 +15,7 @@ from hclbr_common.progress import say
 
 T = TypeVar("T")
 RETRY_PAUSES = (1.0, 10.0, 60.0)
+_PASSING_FAULT = re.compile(r"AWS Error (?!ACCESS_DENIED|NO_SUCH|INVALID|SIGNATURE)")
 # Runs tasks, up to a number at once on each machine, and yields their results in order.
 Map = Callable[[Sequence[Callable[[], Any]], int], Iterator[Any]]
 
@@ -65,7 +66,7 @@ class MethodCall:
 
 @dataclass
 class Retried:
-    """A task that may safely run twice, tried again when remote storage fails it."""
+    """A task that may safely run twice, tried again when S3 fails it."""
 
     task: Callable[[], Any]
 
@@ -73,9 +74,9 @@ class Retried:
         for pause in RETRY_PAUSES:
             try:
                 return self.task()
-            except OSError as error:
-                # A local fault has an errno, and would only recur.
-                if type(error) is not OSError or error.errno in errno.errorcode:
+            except Exception as error:
+                # DuckDB passes on only the text of a fault in the rows that it is given.
+                if not _PASSING_FAULT.search(str(error)):
                     raise
                 say(f"Trying again in {pause:g} seconds, after: {error}")
                 time.sleep(pause)

@@ -1,8 +1,5 @@
 import os
-import socket
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -10,10 +7,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import hclbr_dist as api
-from hclbr_common.storage import Location
 from hclbr_dist.graph import steps
 from hclbr_dist.ops import memory
-from tests.helpers import QUICK, free_port, random_tables, write_source
+from tests.helpers import QUICK, random_tables, s3_server, write_source
 
 # Nothing in the tests may reach, or look for, a service outside this machine.
 for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "RAY_ADDRESS", "AWS_PROFILE"):
@@ -85,19 +81,5 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def s3():
-    """Gives the URI of a path in a bucket on a loopback S3 server."""
-    port = free_port()
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
-        try:
-            for _ in range(300):
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.1)
-            query = f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1"
-            bucket = Location.of(f"s3://bucket?{query}&allow_bucket_creation=true")
-            bucket.filesystem.create_dir("bucket")
-            yield lambda path: f"s3://bucket/{path}?{query}"
-        finally:
-            server.terminate()
+    with s3_server() as uri_of:
+        yield uri_of

@@ -3,6 +3,10 @@ import json
 import shutil
 import socket
 import struct
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +15,7 @@ import pyarrow.parquet as pq
 import hclbr_dist as api
 from data_prep.dataset import KINDS, RELATIONS, Split, attribute_file, ends
 from hclbr_common.checksums import read_checked, write_checked
+from hclbr_common.storage import Location
 from hclbr_dist.store.arrays import Arrays
 from hclbr_dist.store.run import Run
 
@@ -26,6 +31,26 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@contextmanager
+def s3_server(failing_one_in=0):
+    """Gives the URI of a path in a bucket on a loopback S3 server."""
+    port = free_port()
+    command = [sys.executable, "-m", "benchmarks.flaky_s3", "127.0.0.1", str(port), str(failing_one_in)]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(300):
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.1)
+            query = f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1"
+            bucket = Location.of(f"s3://bucket?{query}&allow_bucket_creation=true")
+            bucket.filesystem.create_dir("bucket")
+            yield lambda path: f"s3://bucket/{path}?{query}"
+        finally:
+            server.terminate()
 
 
 def write_source(folder, **tables):

@@ -7,6 +7,7 @@ import pytest
 from hclbr_common import s3 as s3_calls
 from hclbr_common import tasks
 from hclbr_common.storage import Location
+from tests.helpers import s3_server
 
 
 def test_a_lease_that_is_held_is_not_written(s3):
@@ -40,6 +41,12 @@ def test_an_object_too_large_for_one_copy_is_still_replaced_whole(s3, monkeypatc
     assert file.open().read() == content and file.parent.files() == [file]
     # The tag of an object that was copied in parts ends in their number.
     assert s3_calls._call(file.filesystem, "head_object", file.path)["ETag"].endswith('-2"')
+
+
+def test_small_reads_outlast_a_server_that_often_fails():
+    with s3_server(failing_one_in=4) as s3:
+        (file := pickle.loads(pickle.dumps(Location.of(s3("small"))))).write_json(7)
+        assert [file.read_json() for _ in range(30)] == [7] * 30
 
 
 def test_a_task_is_tried_again_after_a_remote_fault_but_not_a_local_one(monkeypatch):

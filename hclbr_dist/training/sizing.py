@@ -3,14 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import torch
+
 from data_prep.dataset import KINDS, RELATIONS, Dataset, undirected
 from hclbr_common.errors import InputError
 from hclbr_dist.config import Config
+from hclbr_dist.graph.shards import planner_count
 from hclbr_dist.models.base import Model, build_model
 from hclbr_dist.models.content import attribute_bytes
 
 # Python, torch, DGL and the buffers of a step, slabs and the reranker's examples.
 FIXED_BYTES = 1_100_000_000
+PLANNER_BYTES = 400_000_000
 # CUDA's own context, and a tile of scores.
 DEVICE_BYTES = 2_000_000_000
 MOST_WORKERS_SUGGESTED = 4096
@@ -42,9 +46,10 @@ def worker_bytes(sizes: Mapping[str, int], model: Model | None, config: Config, 
     resident = sum(
         len(hop.weights) * (24 * sum(sizes[undirected(r)] for r in hop.relations) + 4 * nodes * row) for hop in hops
     )
+    planners = planner_count(config, torch.device(config.device or "cpu"))
     return {
         "device": DEVICE_BYTES + resident * (config.plan == "full") if config.device == "cuda" else 0,
-        "fixed": FIXED_BYTES,
+        "fixed": FIXED_BYTES + PLANNER_BYTES * planners * (planners > 1),
         "graphs": graphs + sizes["attributes"] * (2 / workers if config.tables == "sharded" else 3),
         "tables": tables,
         "vectors": (len(model.embedding_names()) if model else 0) * row * sizes["bundle"] + passing,
