@@ -1,5 +1,7 @@
 """From the staged tables to the rows that the dataset keeps: events are settled, and then the options cut."""
 
+import pyarrow as pa
+
 from data_prep.dataset import Split, ends
 from data_prep.expanding import Expander
 from data_prep.options import PrepareOptions
@@ -8,7 +10,7 @@ from data_prep.reading.timestamps import parse_timestamp
 from data_prep.returns import apply_returns
 from data_prep.sql import Connection, database
 from data_prep.staging import GIVEN_PAIRS, ORDERED_CONTENTS
-from data_prep.tables import Tables
+from data_prep.tables import SCAN_ROWS, Tables
 from hclbr_common.errors import InputError
 from hclbr_common.hashing import ID_KEY_SQL
 
@@ -43,9 +45,8 @@ class Cutter:
     def _drop_decimal_points(self) -> None:
         """Other files may share these pieces' dictionaries, so 7.0 becomes 7 in pieces of their own."""
         for pieces in self.tables.pieces.values():
-            for piece in [piece for piece in pieces if piece.float_text_kinds]:
-                pieces.remove(piece)
-                pieces += self.tables.write(piece.scan(), piece.origin, piece.source)
+            changed = self.tables.rewrite([piece for piece in pieces if piece.float_text_kinds], lambda _, rows: rows)
+            pieces[:] = [piece for piece in pieces if not piece.float_text_kinds] + changed
 
     def _move(self, table: str, into: str) -> None:
         self.tables.pieces[into] += self.tables.pieces.pop(table, [])
@@ -86,15 +87,16 @@ class Cutter:
             self._move(role + GIVEN_PAIRS, f"{role}user_bundle")
 
     def _keep(self, table: str, condition: str, reason: str) -> None:
-        tables, kept = self.tables, []
-        before, origin = tables.count(table), tables.origin(table)
-        # An attribute table's files may differ in their columns.
-        for rows in (
-            [p.scan() for p in tables.pieces[table]] if table in NODE_TABLES else [tables.scan(table)] * bool(before)
-        ):
+        tables, before = self.tables, self.tables.count(table)
+
+        def kept(_: object, rows: pa.RecordBatchReader) -> pa.RecordBatchReader:
             self.connection.register("staged", rows)
-            kept += tables.write_query(self.connection, f"FROM staged WHERE {condition}", origin)
-        tables.pieces[table] = kept
+            return self.connection.sql(f"FROM staged WHERE {condition}").to_arrow_reader(SCAN_ROWS)
+
+        if table in NODE_TABLES:
+            tables.pieces[table] = tables.rewrite(tables.pieces[table], kept)
+        elif before:
+            tables.pieces[table] = tables.write(kept(None, tables.scan(table)), tables.origin(table))
         if table in NODE_TABLES or table.count("_") == 1:
             tables.dropped[table][reason] += before - tables.count(table)
 

@@ -3,7 +3,7 @@
 A dictionary is stored in ranges of its IDs' keys, so that numbering can share the ranges out among tasks.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from data_prep.coding import IdCoder
-from data_prep.dataset import KINDS
 from data_prep.keys import keys_of
 from data_prep.scratch import new_file, read_batches, write_batches
 from hclbr_common.storage import Location
@@ -34,17 +33,12 @@ def range_count(ids: int, per_range: int) -> int:
     return min(MOST_RANGES, 1 << (max(ids - 1, 0) // per_range).bit_length())
 
 
-def range_of(keys: np.ndarray, ranges: int) -> np.ndarray:
-    return ((keys >> np.uint64(56)) * np.uint64(ranges) >> np.uint64(8)).astype(np.uint8)
-
-
 def write_dictionary(file: Location, ids: pa.Array) -> None:
-    ranges = range_of(keys := keys_of(ids), count := range_count(len(ids), IDS_PER_RANGE))
-    codes = np.argsort(ranges, kind="stable").astype(np.int32)
-    rows, sizes = (
-        pa.record_batch({"key": keys[codes], "id": ids.take(codes), "code": codes}),
-        np.bincount(ranges, None, count),
-    )
+    """Its rows are sorted by the first byte of their keys, with a batch for each range of those."""
+    prefixes, count = (keys_of(ids) >> np.uint64(56)).astype(np.uint8), range_count(len(ids), IDS_PER_RANGE)
+    codes = np.argsort(prefixes, kind="stable").astype(np.int32)
+    rows = pa.record_batch({"prefix": prefixes[codes], "id": ids.take(codes), "code": codes})
+    sizes = np.bincount(prefixes, None, MOST_RANGES).reshape(count, -1).sum(1)
     write_batches(file, rows.schema, map(rows.slice, sizes.cumsum() - sizes, sizes))
 
 
@@ -78,14 +72,14 @@ class CodedWriter:
     def __exit__(self, error: type | None, *_: object) -> None:
         self.close_files() if error else self._flush()
 
-    def write(self, table: str, rows: pa.RecordBatch) -> list[CodedFile]:
-        """Returns the file that was begun for the rows, if one was."""
+    def write(self, table: str, rows: pa.RecordBatch, kinds: Iterable[str]) -> list[CodedFile]:
+        """Code the columns of these `kinds`. Returns the file that was begun for the rows, if one was."""
         if sum(coder.nbytes for coder, _ in self._coders.values()) > self._most_bytes:
             self._flush()
         if self._rows >= ROWS_PER_FILE:
             self.close_files()
         self._rows += len(rows)
-        kinds, begun = [kind for kind in KINDS if kind in rows.schema.names], []
+        kinds, begun = [kind for kind in kinds if kind in rows.schema.names], []
         for kind in kinds:
             coder, _ = self._coders.get(kind) or self._coders.setdefault(
                 kind, (IdCoder(), new_file(self._scratch / "ids"))

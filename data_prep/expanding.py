@@ -1,6 +1,7 @@
 """Text cells that list several IDs become a row for each. An ID that its attribute table lists is never split."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -99,17 +100,19 @@ class Expander:
                 tables.dropped[source][f"no {kind}_id"] += ids.null_count
                 yield batch.filter(ids.is_valid())
 
+        def expanded(column: str, piece: Piece, staged: pa.RecordBatchReader) -> Iterable[pa.RecordBatch]:
+            connection.register("staged", staged)
+            query = f"""SELECT * EXCLUDE (cell), {unnested} AS "{column}"
+                FROM (SELECT * RENAME ("{column}" AS cell) FROM staged)"""
+            rows = connection.sql(query, params=values).to_arrow_reader(SCAN_ROWS)
+            return checked(rows, Origin(piece.origin)) if column == kind else rows
+
         for table, pieces in list(tables.pieces.items()):
             # The lines of a bundle's sale name its items too, for matching returns.
-            column = kind if table not in NODE_TABLES and kind in ends(table) else "line" if kind == "item" else None
-            for piece in [p for p in pieces if p.source == source and column in p.columns]:
-                connection.register("staged", piece.scan())
-                query = f"""SELECT * EXCLUDE (cell), {unnested} AS "{column}"
-                    FROM (SELECT * RENAME ("{column}" AS cell) FROM staged)"""
-                rows = connection.sql(query, params=values).to_arrow_reader(SCAN_ROWS)
-                if column == kind:
-                    rows = pa.RecordBatchReader.from_batches(rows.schema, checked(rows, Origin(piece.origin)))
-                pieces.remove(piece)
-                pieces += tables.write(rows, piece.origin, source)
+            column = kind if table not in NODE_TABLES and kind in ends(table) else "line" if kind == "item" else ""
+            listing, others = (
+                [p for p in pieces if (p.source == source and column in p.columns) == lists] for lists in (True, False)
+            )
+            pieces[:] = others + tables.rewrite(listing, partial(expanded, column))
         way = "as bracketed lists" if separator == BRACKETS else f"at {separator!r}"
         tables.notes.append(f"{source}'s {kind}_id cells were split {way}. --literal-ids would keep them whole")

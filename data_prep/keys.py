@@ -21,7 +21,10 @@ _WORDS = (np.repeat([1, 5, 3, 7], 16) * np.arange(64) + np.repeat([0, 1, 5, 0], 
 def keys_of(ids: pa.Array) -> Array:
     _, offsets, text = ids.buffers()
     keys = np.empty(len(ids), np.uint64)
-    offsets, text = np.frombuffer(offsets, np.int32, len(ids) + 1, 4 * ids.offset), np.frombuffer(text or b"", np.uint8)
+    offsets, text = (
+        np.frombuffer(offsets or bytes(4), np.int32, len(ids) + 1, 4 * ids.offset),
+        np.frombuffer(text or b"", np.uint8),
+    )
     # Read-only arrays would be compiled for apart.
     _keys(offsets.copy(), text.copy(), keys)
     return keys

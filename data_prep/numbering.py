@@ -16,7 +16,8 @@ import pyarrow.parquet as pq
 
 from data_prep.coding import IdCoder
 from data_prep.dataset import DISLIKES, KINDS, RELATIONS, ends, id_file
-from data_prep.dictionaries import in_range, range_count, range_of
+from data_prep.dictionaries import MOST_RANGES, in_range, range_count
+from data_prep.keys import keys_of
 from data_prep.options import MAX_NODES
 from data_prep.scratch import Arrays, Shuffle, read_batch, read_batches, write_batches
 from data_prep.tables import Piece, Tables, numbered_batches, numbers_file
@@ -75,13 +76,12 @@ def _number_range(dictionaries: list[Location], nth: int, ranges: int, folder: L
     for dictionary in dictionaries:
         files = dictionary, _marks_file(dictionary)
         rows, marks = (pa.concat_batches(list(in_range(file, nth, ranges))) for file in files)
-        wanted = (marks["marks"].to_numpy() > 0) & (range_of(rows["key"].to_numpy(), ranges) == nth)
-        rows, marks = (rows, marks) if wanted.all() else (rows.filter(wanted), marks.filter(wanted))
-        entries.append((coder.codes(rows["id"]), *(np.array(c) for c in (rows["key"], rows["code"], marks["marks"]))))
-    keys, marks = np.empty(coder.count, np.uint64), np.zeros(coder.count, np.uint8)
-    for distinct, own_keys, _, own_marks in entries:
-        keys[distinct] = own_keys
-        marks[distinct] |= own_marks
+        bounds = np.searchsorted(rows["prefix"].to_numpy(), np.array([nth, nth + 1]) * (MOST_RANGES // ranges))
+        ids, own_marks = rows["id"][slice(*bounds)], marks["marks"].to_numpy()[slice(*bounds)].copy()
+        entries.append((coder.codes(ids if own_marks.all() else ids.filter(own_marks > 0)), own_marks))
+    keys, marks = keys_of(coder.ids()), np.zeros(coder.count, np.uint8)
+    for distinct, own_marks in entries:
+        marks[distinct] |= own_marks[own_marks > 0]
     rows = pa.record_batch({"key": keys, "id": coder.ids(), "marks": marks})
     order = np.argsort(keys)
     if (np.diff(keys[order]) == 0).any():
@@ -89,16 +89,20 @@ def _number_range(dictionaries: list[Location], nth: int, ranges: int, folder: L
     places = np.empty(coder.count, np.int32)
     places[order] = np.arange(coder.count)
     write_batches(folder / f"ids-{nth}.arrow", rows.schema, [rows.take(order)])
-    batches = [pa.record_batch({"code": codes, "place": places[distinct]}) for distinct, _, codes, _ in entries]
+    batches = []
+    for distinct, own_marks in entries:
+        # An ID that no table has kept is never looked up.
+        (own_places := np.zeros(len(own_marks), np.int32))[own_marks > 0] = places[distinct]
+        batches.append(pa.record_batch({"place": own_places}))
     write_batches(folder / f"places-{nth}.arrow", batches[0].schema, batches)
     return coder.count
 
 
-def _write_numbers(dictionary: Location, position: int, size: int, firsts: list[int], folder: Location) -> None:
-    numbers = np.zeros(size, np.int32)
-    for nth, first in enumerate(firsts):
-        found = read_batch(folder / f"places-{nth}.arrow", position)
-        numbers[found["code"].to_numpy()] = found["place"].to_numpy() + first
+def _write_numbers(dictionary: Location, position: int, firsts: list[int], folder: Location) -> None:
+    places = (read_batch(folder / f"places-{nth}.arrow", position)["place"] for nth in range(len(firsts)))
+    codes = np.concatenate([batch["code"].to_numpy() for batch in read_batches(dictionary, ["code"])])
+    numbers = np.empty(len(codes), np.int32)
+    numbers[codes] = np.concatenate([own.to_numpy() + first for own, first in zip(places, firsts, strict=True)])
     batch = pa.record_batch({"number": numbers})
     write_batches(numbers_file(dictionary), batch.schema, [batch])
 
@@ -150,10 +154,7 @@ def number_ids(tables: Tables, dataset: Location, run_stage: RunStage) -> dict[s
         *firsts, total = np.cumsum([0, *(next(counts) for _ in range(ranges[kind]))]).tolist()
         if total > MAX_NODES:
             raise InputError(f"There are over {MAX_NODES:,} {kind} IDs, the limit. Cut the data down.")
-        tasks += [
-            partial(_write_numbers, file, at, size, firsts, folders[kind])
-            for at, (file, size) in enumerate(sizes[kind])
-        ]
+        tasks += [partial(_write_numbers, file, at, firsts, folders[kind]) for at, (file, _) in enumerate(sizes[kind])]
     numbered = dict(zip(KINDS, run_stage("Writing IDs", tasks), strict=False))
     (tables.scratch / "numbering").remove()
     return numbered

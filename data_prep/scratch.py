@@ -12,7 +12,7 @@ import pyarrow as pa
 from hclbr_common.storage import Location
 
 Arrays = dict[str, np.ndarray]
-MOST_GROUPS = 8
+GROUPS, MOST_OPEN_FILES = 8, 32
 
 
 def new_file(folder: Location) -> Location:
@@ -53,8 +53,8 @@ def _divided(rows: pa.RecordBatch, parts: np.ndarray, count: int) -> Iterator[pa
 class Shuffle:
     """Brings edges to the partition of their source.
 
-    Were each writer to reach each partition, the files would grow as the square of the data. So a writer reaches at
-    most MOST_GROUPS groups of partitions, and one task for each group then divides it.
+    Were each writer to reach each partition, the files would grow as the square of the data. So a writer reaches only a
+    few groups of partitions, and one task for each group then divides it, with a file open for each partition.
     """
 
     folder: Location
@@ -67,7 +67,7 @@ class Shuffle:
 
     @property
     def _group_size(self) -> int:
-        return -(-self.partitions // MOST_GROUPS)
+        return min(-(-self.partitions // GROUPS), MOST_OPEN_FILES)
 
     def groups(self) -> range:
         """The first partition of each group that must be divided."""

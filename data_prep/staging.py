@@ -81,7 +81,9 @@ def stage_parts(
             for batch in part.batches(stager.wanted):
                 for table, rows in stager.stage(batch):
                     if len(rows):
-                        staged.outputs[table] += writer.write(table, rows)
+                        staged.outputs[table] += writer.write(
+                            table, rows, [table[:-1]] if table in NODE_TABLES else KINDS
+                        )
             writer.close_files()
             staged.rows += len(part.blank_lines)
             staged.dropped["empty row"] += len(part.blank_lines)

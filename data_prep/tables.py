@@ -53,9 +53,9 @@ class Piece:
                 columns[name] = reading.apply(columns[name], other) if reading else pa.nulls(len(batch), pa.int64())
             yield pa.record_batch(columns)
 
-    def scan(self) -> pa.RecordBatchReader:
-        first = next(batches := text_batches([self]))
-        return pa.RecordBatchReader.from_batches(first.schema, chain([first], batches))
+
+# Pieces that share a dictionary mostly follow each other, so the last of each kind is kept.
+_Last = dict[str, tuple[object, pa.Array]]
 
 
 def numbers_file(dictionary: Location) -> Location:
@@ -63,10 +63,8 @@ def numbers_file(dictionary: Location) -> Location:
 
 
 def _decoded(
-    pieces: Iterable[Piece], only: Iterable[str] | None, read: Callable[[Location, bool], pa.Array]
+    pieces: Iterable[Piece], only: Iterable[str] | None, read: Callable[[Location, bool], pa.Array], last: _Last
 ) -> Iterator[pa.RecordBatch]:
-    # Pieces that share a dictionary mostly follow each other, so the last of each kind is kept.
-    last: dict[str, tuple[object, pa.Array]] = {}
     for piece in pieces:
         for batch in piece.coded_batches(only):
             for kind in piece.dictionaries.keys() & batch.schema.names:
@@ -83,11 +81,11 @@ def _text(dictionary: Location, is_float_text: bool) -> pa.Array:
 
 
 def text_batches(pieces: Iterable[Piece], only: Iterable[str] | None = None) -> Iterator[pa.RecordBatch]:
-    return _decoded(pieces, only, _text)
+    return _decoded(pieces, only, _text, {})
 
 
 def numbered_batches(pieces: Iterable[Piece], only: Iterable[str] | None = None) -> Iterator[pa.RecordBatch]:
-    return _decoded(pieces, only, lambda dictionary, _: read_batch(numbers_file(dictionary), 0)["number"])
+    return _decoded(pieces, only, lambda dictionary, _: read_batch(numbers_file(dictionary), 0)["number"], {})
 
 
 def present_in(pieces: Iterable[Piece], kind: str, ids: Iterable[str]) -> set[str]:
@@ -132,11 +130,26 @@ class Tables:
     def count(self, table: str) -> int:
         return sum(len(batch) for piece in self.pieces[table] for batch in read_batches(piece.file, [piece.columns[0]]))
 
-    def write(self, rows: Iterable[pa.RecordBatch], origin: str, source: str = "") -> list[Piece]:
-        """The rows as new pieces."""
+    def write(self, rows: Iterable[pa.RecordBatch], origin: str) -> list[Piece]:
+        """Edges or bare IDs as new pieces."""
         with CodedWriter(self.scratch, self.dictionary_bytes) as writer:
-            files = [file for batch in filter(len, rows) for file in writer.write("rewritten", batch)]
-        return [Piece(*file, origin, source) for file in files]
+            files = [file for batch in filter(len, rows) for file in writer.write("rewritten", batch, KINDS)]
+        return [Piece(*file, origin) for file in files]
+
+    def rewrite(
+        self, pieces: list[Piece], change: Callable[[Piece, pa.RecordBatchReader], Iterable[pa.RecordBatch]]
+    ) -> list[Piece]:
+        """Each piece's rows after a change, as new pieces. They may differ in their columns."""
+        rewritten, last = list[Piece](), _Last()
+        with CodedWriter(self.scratch, self.dictionary_bytes) as writer:
+            for piece in pieces:
+                first = next(batches := _decoded([piece], None, _text, last))
+                rows = change(piece, pa.RecordBatchReader.from_batches(first.schema, chain([first], batches)))
+                for batch in filter(len, rows):
+                    files = writer.write("rewritten", batch, piece.dictionaries)
+                    rewritten += (Piece(*file, piece.origin, piece.source) for file in files)
+                writer.close_files()
+        return rewritten
 
     def write_query(self, connection: Connection, query: str, origin: str) -> list[Piece]:
         return self.write(connection.sql(query).to_arrow_reader(SCAN_ROWS), origin)

@@ -16,6 +16,10 @@ from pyarrow import fs
 
 from hclbr_common import s3
 from hclbr_common.errors import InputError
+from hclbr_common.watchdog import patience, tick
+
+# A slow disk may have many gigabytes to write.
+SYNC_SECONDS, BYTES_COPIED_AT_ONCE = 1800, 1 << 22
 
 
 @dataclass(frozen=True)
@@ -141,7 +145,7 @@ class Location:
     def sync(self) -> None:
         """Put a local file on the disk, so that nothing points at it before it is there."""
         if self.is_local:
-            with open(self.path, "rb") as file:
+            with open(self.path, "rb") as file, patience(SYNC_SECONDS):
                 os.fsync(file.fileno())
 
     def remove(self) -> None:
@@ -153,7 +157,9 @@ class Location:
 
     def copy_to(self, target: "Location") -> None:
         with self.open() as source, target.create() as stream:
-            stream.upload(source, buffer_size=1 << 22)
+            while chunk := source.read_buffer(BYTES_COPIED_AT_ONCE):
+                stream.write(chunk)
+                tick()
 
     @contextmanager
     def local_copy(self) -> Iterator["Location"]:

@@ -39,7 +39,8 @@ def test_each_distinct_id_gets_the_next_code_even_if_all_hashes_collide(batches,
 def test_ids_stay_exact_when_their_hashes_and_their_keys_collide(tmp_path, monkeypatch):
     expected = all_edges(prepared(tmp_path / "plain", tables := random_tables(0, dated=True), split="last"))
     monkeypatch.setattr(IdCoder, "hash_bits", 1)
-    monkeypatch.setattr(dictionaries, "keys_of", lambda text: keys_of(text) >> np.uint64(62) << np.uint64(62))
+    for module in (dictionaries, numbering):
+        monkeypatch.setattr(module, "keys_of", lambda text: keys_of(text) >> np.uint64(62) << np.uint64(62))
     dataset = prepared(tmp_path / "colliding", tables, split="last")
     assert {name: set(pairs) for name, pairs in all_edges(dataset).items()} == {n: set(p) for n, p in expected.items()}
     users = ids(dataset, "user")
@@ -56,6 +57,13 @@ def test_many_dictionaries_ranges_and_groups_give_the_dataset_that_one_of_each_d
     divided = api.prepare(source, tmp_path / "divided", api.PrepareOptions(partitions=19))
     assert divided.fingerprint == whole.fingerprint and divided.manifest["summary"] == whole.manifest["summary"]
     assert all_edges(divided) == all_edges(whole) and attributes(divided, "user") == attributes(whole, "user")
+
+
+@pytest.mark.parametrize("option", [{}, {"k_core": 2}])
+def test_an_attribute_that_is_named_after_another_kind_stays_an_attribute(tmp_path, option):
+    bundles = [["bundle_id", "user", "item"], *([f"b{n}", f"curator {n % 2}", "x"] for n in range(20))]
+    dataset = prepared(tmp_path, random_tables(0) | {"bundles": bundles}, **option)
+    assert attributes(dataset, "bundle")["b3"] == {"user": "curator 1", "item": "x"}
 
 
 def test_a_shuffle_opens_files_in_proportion_to_its_rows(tmp_path, monkeypatch):

@@ -74,7 +74,7 @@ def test_a_job_whose_nodes_cannot_start_gives_up_and_says_why(shop, tmp_path):
 
 def test_a_cluster_that_hides_its_node_types_is_never_taken_for_one_of_cpus(monkeypatch):
     monkeypatch.setattr(capacity, "autoscaling_config", lambda: None)
-    monkeypatch.setattr(capacity, "_live_nodes", lambda: [NodeType(1, {"CPU": 8})])
+    monkeypatch.setattr(capacity, "_live_nodes", lambda: [NodeType(1, {"memory": 1e9})])
     with pytest.raises(InputError, match="device=cuda or device=cpu"):
         capacity.node_types(Config(workers=8))
     for device in ("cuda", "cpu"):

@@ -90,6 +90,16 @@ def test_a_fault_after_the_refit_does_not_repeat_it(shop, shop_run, tmp_path, mo
     np.testing.assert_array_equal(ours.whole("user_vectors"), theirs.whole("user_vectors"))
 
 
+def test_a_finished_phase_that_has_lost_its_files_is_done_again(shop, tmp_path, monkeypatch):
+    with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
+        broken.setattr(pipeline, "choose", lambda *_: 1 / 0)
+        api.train(shop.location, tmp_path, **QUICK)
+    next(tmp_path.glob("model-*/evaluation/bundle_vectors*")).unlink()
+    with pytest.raises(api.InputError, match="Run again"):
+        api.train(shop.location, tmp_path, **QUICK)
+    assert api.train(shop.location, tmp_path, **QUICK)["steps"] == 40
+
+
 def test_the_rate_and_the_schedule_follow_the_global_batch(shop):
     sharded = {"plan": "sampled", "tables": "sharded"}
     one, many = (settle(Config.of(sharded), shop, workers) for workers in (1, 32))

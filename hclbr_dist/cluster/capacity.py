@@ -51,8 +51,8 @@ def node_types(config: Config) -> list[NodeType]:
                 "No GPU is up, and this cluster does not say which nodes it can start. Set device=cuda or device=cpu."
             )
         possible = [node._replace(most=UNLIMITED) for node in live]
-        if not _total(live, "GPU") and config.device == "cuda":
-            possible.append(NodeType(UNLIMITED, {"CPU": threads, "GPU": 1}))
+        if not _total(live, "GPU") or config.device == "cpu":
+            possible.append(NodeType(UNLIMITED, dict(resources_of(config.device, threads))))
     else:
         possible = [node for node in live if HEAD in node.resources]
         for name, described in scaling.get("available_node_types", {}).items():

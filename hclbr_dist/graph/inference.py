@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from data_prep.dataset import ends
+from hclbr_common.watchdog import tick
 from hclbr_dist.distributed.ownership import Route
 from hclbr_dist.graph.shards import Shard
 from hclbr_dist.models.replica import Replica
@@ -59,6 +60,7 @@ class Inference:
             for some in (held[at : at + slab_rows] for at in range(0, len(held), slab_rows)):
                 slab = source(some) if owner == group.rank else out.new_empty(len(some), self._width)
                 group.broadcast(slab, owner)
+                tick()
                 first, stop = (ownership.first_node[target] + end for end in (some.start, some.stop))
                 scale = hop.column_scale(self._shard.graph(relation).degrees[first:stop])
                 aggregate_into(out, Block(csr.between(first, stop), column_scale=scale), slab, Finish(plus=out), first)

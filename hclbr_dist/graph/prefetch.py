@@ -60,24 +60,25 @@ class _PlannerProcess:
     def __init__(self, shared: set[int]) -> None:
         self.connection, theirs = Pipe()
         self.slots = [Slot(os.memfd_create("hclbr")) for _ in range(STEPS_AHEAD)]
+        # Each end of this pipe and of its input closes when its process dies, which the other process then sees.
+        self.life, their_life = os.pipe()
         descriptors = [theirs.fileno(), *(slot.descriptor for slot in self.slots)]
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"import {__name__} as this; this.serve()", *map(str, descriptors)],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OMP_NUM_THREADS": "1"},
-            # Each end of the two pipes closes when its process dies, which the other process then sees.
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            pass_fds=[*descriptors, *shared],
+            pass_fds=[*descriptors, *shared, their_life],
             process_group=0,
         )
         theirs.close()
+        os.close(their_life)
 
     def end(self) -> None:
         self.process.kill()
         self.process.communicate()
         self.connection.close()
-        for slot in self.slots:
-            os.close(slot.descriptor)
+        for descriptor in (self.life, *(slot.descriptor for slot in self.slots)):
+            os.close(descriptor)
 
 
 def _end(planners: list[_PlannerProcess]) -> None:
@@ -110,7 +111,7 @@ class PlannerProcesses:
 
     def _receive(self) -> Step:
         _, planner, slot = self._pending.popleft()
-        lives: dict[Any, _PlannerProcess] = {other.process.stdout: other for other in self.planners}
+        lives: dict[Any, _PlannerProcess] = {other.life: other for other in self.planners}
         for ended in lives.keys() & wait([planner.connection, *lives]):
             raise self._died(lives[ended])
         try:
@@ -150,9 +151,6 @@ def _exit_with_parent() -> None:
 def serve() -> None:
     """A planner process."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    # The parent takes anything on this pipe for the planner's end.
-    os.dup(1)
-    os.dup2(2, 1)
     connection, slots = Connection(int(sys.argv[1])), [Slot(int(descriptor)) for descriptor in sys.argv[2:]]
     keep_on_host()
     import_dgl()

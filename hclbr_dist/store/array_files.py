@@ -14,6 +14,7 @@ import numpy as np
 from hclbr_common.errors import Damaged, InputError
 from hclbr_common.storage import Location
 from hclbr_common.tasks import core_count, in_threads, thread_lock
+from hclbr_common.watchdog import tick
 
 CHUNK_BYTES = 32 << 20
 # The running checksum is kept at the end of each block, so that a few rows of a large file can be verified alone.
@@ -33,6 +34,7 @@ def write_array(
             for chunk in np.split(raw, range(-written % BLOCK_BYTES or BLOCK_BYTES, len(raw), BLOCK_BYTES)):
                 running += [checksum] * bool(len(chunk) and written and written % BLOCK_BYTES == 0)
                 stream.write(chunk)
+                tick()
                 checksum, written = zlib.crc32(chunk.data, checksum), written + len(chunk)
     return {
         "file": file.name,
@@ -122,6 +124,7 @@ class ArrayFile:
             for first in range(0, self.rows, step):
                 rows = min(step, self.rows - first)
                 checksum = zlib.crc32(data := stream.read_buffer(rows * row_bytes), checksum)
+                tick()
                 yield np.frombuffer(data, dtype).reshape(rows, *shape[1:])
         if checksum != self._checksums[-1]:
             raise Damaged(self.location)

@@ -10,7 +10,7 @@ import numpy as np
 from data_prep.dataset import SERVING, TRAINING, Dataset, Split
 from data_prep.options import ENOUGH_USERS
 from hclbr_common.checksums import write_checked
-from hclbr_common.errors import Diverged, InputError, Pruned
+from hclbr_common.errors import Damaged, Diverged, InputError, Pruned
 from hclbr_common.progress import Progress
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.evaluation import metrics
@@ -89,6 +89,16 @@ class _Pipeline:
         self.earlier_scorer: Scorer | None = None
 
     def run(self) -> dict[str, Any]:
+        resumes = bool(self.done)
+        try:
+            return self._run()
+        except Damaged as error:
+            if not resumes:
+                raise
+            (self.model / PHASES).remove()
+            raise InputError(f"{error.args[0]} is missing or damaged. Run again to go on from a checkpoint.") from error
+
+    def _run(self) -> dict[str, Any]:
         dataset, config, group = self.dataset, self.config, self.group
         assert config.validation_users and config.test_users
         with self.phases("loading"):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.cuda import make_graphed_callables
 
 from data_prep.dataset import TRAINING, Dataset
+from hclbr_common.watchdog import tick
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.batches import Batches
@@ -83,6 +84,7 @@ class Stepper:
         history = []
         for number, step in zip(steps, self.planned(steps, pairs_seen), strict=True):
             history.append(self.differentiate(step))
+            tick()
             self.replica.update(step.lookup, number + 1, rate, self.config.weight_decay)
         return torch.stack(history).mean(0)
 
