@@ -47,7 +47,7 @@ def test_an_interrupted_run_ends_as_the_unbroken_one_did(stored, answers, capsys
     assert api.train(stored / "dataset", stored / "interrupted", **answers["settings"])["steps"] == 40
     assert "Resuming from step 20" in capsys.readouterr().err
     np.testing.assert_allclose(served_tables(stored / "interrupted"), served_tables(stored / "finished"), atol=2e-3)
-    assert Run.open(stored / "interrupted").record["version"] == 3
+    assert Run.open(stored / "interrupted").record["version"] == 4
 
 
 def test_a_finished_run_is_continued(stored, answers):
