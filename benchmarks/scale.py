@@ -80,6 +80,15 @@ def planning_on_workers(bench: Bench) -> Figures:
         yield {"same_samples": json.loads(Path(folder, "same").read_text())}
 
 
+def global_batch(bench: Bench) -> Figures:
+    """Accuracy on a million users with default settings, as the global batch grows. One worker stands in for many."""
+    sizes = (2048, 16384, 65536)
+    runs = bench.train_all(("tenth", f"batch_size={size}", "refit=false") for size in sizes)
+    for size, (_, report, _) in zip(sizes, runs, strict=True):
+        served, embeddings = report["test"]["ndcg@20"], report["baselines"]["embeddings"]["ndcg@20"]
+        yield {"global_batch": size, "served": served, "embeddings": embeddings}
+
+
 def against_stock_recipe(dataset: Dataset, trainer: Trainer) -> dict[str, float]:
     ours = trainer.config.batch_size / trainer.step_seconds(150, 20)
     stock = StockRecipe(dataset, trainer.config, trainer.stepper.replica.tables.device)
@@ -128,4 +137,4 @@ def workers(bench: Bench) -> Figures:
             yield {"workers": size} | json.loads(Path(folder, "figures.json").read_text())
 
 
-BENCHMARKS = (step_growth, planning, planning_on_workers, stock_recipe, workers)
+BENCHMARKS = (step_growth, planning, planning_on_workers, global_batch, stock_recipe, workers)
