@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: demo test benchmarks
@@ -17,7 +17,7 @@ test: .venv/installed
 benchmarks: .venv/installed
 	$(BIN)/python -m benchmarks --data "$(DATA)" --peer "$(PEER)" --work "$(WORK)" $(ONLY)
 
-.venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+.venv/installed: pyproject.toml constraints.txt install.sh .python-version
+	$(PYTHON) -m venv --clear .venv
+	PATH="$(CURDIR)/$(BIN):$$PATH" ./install.sh --quiet --editable ".[dev]"
 	touch $@

@@ -16,7 +16,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: rayproject/ray:2.61.0-py311-gpu
+  image: rayproject/ray:2.61.0-py314-gpu
   container_name: hclbr
   run_options:
     - --ulimit nofile=65536:65536
@@ -57,11 +57,12 @@ file_mounts:
   ~/hclbr-dist/jobs: jobs
   ~/hclbr-dist/README.md: README.md
   ~/hclbr-dist/constraints.txt: constraints.txt
+  ~/hclbr-dist/install.sh: install.sh
   ~/hclbr-dist/pyproject.toml: pyproject.toml
 rsync_exclude: ["**/__pycache__", "**/__pycache__/**"]
 
 setup_commands:
-  - pip install --constraint ~/hclbr-dist/constraints.txt ~/hclbr-dist
+  - sh ~/hclbr-dist/install.sh
 
 # The dashboard listens on the head's loopback only. `ray dashboard cluster.yaml` tunnels to it.
 head_start_ray_commands:

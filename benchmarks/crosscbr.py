@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import io
 import itertools
+import multiprocessing
 import sys
 import tempfile
 import types
@@ -43,6 +44,8 @@ class CrossCBR:
 
     def __init__(self, checkout: Path, dataset: Dataset, like: str, device: str = "cpu") -> None:
         sys.path.insert(0, str(checkout))
+        # It was written when loaders forked. Python's present default would make each start far slower.
+        multiprocessing.set_start_method("fork", force=True)
         # Its training script imports TensorBoard, which nothing timed here uses.
         unused = types.ModuleType("torch.utils.tensorboard")
         vars(unused)["SummaryWriter"] = None

@@ -81,7 +81,7 @@ def shared_recommender(bench: Bench) -> Figures:
     def call(model: api.Recommender, number: int) -> pa.Table:
         rng = np.random.default_rng(number)
         listed = [f"b{n}" for n in rng.choice(400, rng.integers(1, 400), replace=False)]
-        options = {rng.choice(["allow", "exclude"]): listed, "search": "index" if number % 7 == 0 else "exact"}
+        options = {str(rng.choice(["allow", "exclude"])): listed, "search": "index" if number % 7 == 0 else "exact"}
         return model.recommend(f"u{number % 700}", 10, **options)
 
     shared, alone = api.Recommender.load(run), api.Recommender.load(run)

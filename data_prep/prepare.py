@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -44,8 +44,6 @@ from hclbr_common.lock import locked
 from hclbr_common.progress import tracked
 from hclbr_common.storage import Location, PathLike
 from hclbr_common.tasks import Map, Retried, core_count, in_threads
-
-T = TypeVar("T")
 
 # The split and the echo are judged on the rows of this many users, fewer if their rows would be too many.
 SAMPLE_USERS = 100_000
@@ -106,7 +104,7 @@ class _Preparation:
         self.partition_rows = min(MOST_ROWS_PER_PARTITION, self.memory // self.threads // BYTES_PER_PARTITION_ROW)
         self.dictionary_bytes = self.memory // self.threads // 4
 
-    def _each(
+    def _each[T](
         self, label: str, tasks: Sequence[Callable[[], T]], light: bool = True, inputs: Sequence[list[Location]] = ()
     ) -> list[T]:
         """Run a stage. One that is not `light` uses all the cores and memory in each task.
@@ -266,7 +264,7 @@ class _Preparation:
         return {file.path.removeprefix(f"{self.folder.path}/"): crc for file, crc in zip(files, checksums, strict=True)}
 
 
-def _runs(parts: Sequence[T], sizes: list[int], most: int) -> list[list[T]]:
+def _runs[T](parts: Sequence[T], sizes: list[int], most: int) -> list[list[T]]:
     """Consecutive parts, about `most` bytes to a run."""
     turns = (np.cumsum(sizes) - sizes) // max(most, 1)
     return [[parts[at] for at in np.flatnonzero(turns == turn).tolist()] for turn in np.unique(turns)]

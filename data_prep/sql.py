@@ -4,12 +4,12 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-Connection: TypeAlias = "DuckDBPyConnection"
+type Connection = DuckDBPyConnection
 
 
 @contextmanager

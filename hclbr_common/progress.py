@@ -3,11 +3,10 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import Self, TypeVar
+from typing import Self
 
 from tqdm import tqdm
 
-T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 15
 
 
@@ -39,7 +38,7 @@ class Progress:
             say(f"{self._label}: {self._done:,} of {self._total:,}, {tqdm.format_interval(left)} left")
 
 
-def tracked(values: Iterable[T], label: str, total: int) -> Iterator[T]:
+def tracked[T](values: Iterable[T], label: str, total: int) -> Iterator[T]:
     with Progress(label, total) as progress:
         for value in values:
             yield value

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from hclbr_common.progress import say
 
-T = TypeVar("T")
 RETRY_PAUSES = (1.0, 10.0, 60.0)
 _PASSING_FAULT = re.compile(r"AWS Error (?!ACCESS_DENIED|NO_SUCH|INVALID|SIGNATURE)")
 # Runs tasks, up to a number at once on each machine, and yields their results in order.
@@ -87,7 +86,7 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_threads(tasks: Sequence[Callable[[], T]], at_once: int) -> Iterator[T]:
+def in_threads[T](tasks: Sequence[Callable[[], T]], at_once: int) -> Iterator[T]:
     if at_once == 1:
         yield from (task() for task in tasks)
         return

@@ -4,14 +4,13 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 import yaml
 
 from hclbr_common.progress import say
 
-T = TypeVar("T")
 SECONDS_BEFORE_SAYING, SECONDS_BETWEEN_LINES = 3, 60
 HEAD = "node:__internal_head__"
 
@@ -39,7 +38,7 @@ def _read_failures(session: str) -> dict[str, str]:
     return dict(re.findall(r"Failed to launch \d+ nodes of type (\S+): (.*)", log))
 
 
-def _on_head(read: Callable[[str], T]) -> T:
+def _on_head[T](read: Callable[[str], T]) -> T:
     import ray
 
     remote = ray.remote(num_cpus=0, resources={HEAD: 0.001})(read)

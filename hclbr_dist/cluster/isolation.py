@@ -15,11 +15,9 @@ import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from hclbr_common.errors import Diverged, InputError
 
-T = TypeVar("T")
 _process_is_ours = threading.Event()
 
 
@@ -28,7 +26,7 @@ def claim_process() -> None:
     _process_is_ours.set()
 
 
-def apart_from_caller(call: Callable[[], T]) -> T:
+def apart_from_caller[T](call: Callable[[], T]) -> T:
     """Make a picklable call that may start a private Ray."""
     from hclbr_dist.cluster.connection import on_a_cluster
 

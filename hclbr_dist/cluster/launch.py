@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from data_prep.dataset import MANIFEST, Dataset
 from data_prep.generations import held_dataset
@@ -18,8 +18,6 @@ from hclbr_dist.store.run import RECORD, Run
 from hclbr_dist.training.job import InProcess, run_job
 from hclbr_dist.training.machine import Placement, place_on_this_machine
 from hclbr_dist.training.sizing import check_fits, sizes_of
-
-T = TypeVar("T")
 
 
 def require_shared(files: list[Location], group: Any) -> None:
@@ -57,7 +55,7 @@ class RayLauncher(ExitStack):
     def launch(self, dataset: Dataset, run: Run) -> dict[str, Any]:
         return self.run(partial(_train, dataset, run), run.config)
 
-    def run(self, work: Callable[[Any], T], config: Config) -> T:
+    def run[T](self, work: Callable[[Any], T], config: Config) -> T:
         assert config.workers and config.threads
         private = not on_a_cluster()
         self.enter_context(connected(config.workers * config.threads))

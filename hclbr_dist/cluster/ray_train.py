@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import ray.train
 import torch
@@ -28,7 +28,6 @@ from hclbr_dist.distributed.process_group import COLLECTIVE_SECONDS, ProcessGrou
 from hclbr_dist.distributed.rendezvous import Rendezvous, use_interface_of
 from hclbr_dist.ops.memory import gpu_problem
 
-T = TypeVar("T")
 SECONDS_BETWEEN_REPORTS, START_ATTEMPT_SECONDS = 5, 60
 
 
@@ -116,7 +115,7 @@ def _join(gpu: bool, folder: str | None) -> ProcessGroup:
     return ProcessGroup.joined(get_device())
 
 
-def run_on_workers(work: Callable[[ProcessGroup], T], config: Config, private: bool) -> T:
+def run_on_workers[T](work: Callable[[ProcessGroup], T], config: Config, private: bool) -> T:
     """Call `work` on each of the settled config's workers, and return the leader's result."""
     gpu, threads, workers, mistakes = config.device == "cuda", config.threads or 1, config.workers or 1, _Mistakes()
     on_loopback = ray.util.get_node_ip_address() in ("127.0.0.1", "::1")

@@ -22,7 +22,7 @@ class Parameters:
         self.tables, self._dense = tables, dense
         self._moments = {name: [torch.zeros_like(p), torch.zeros_like(p)] for name, p in dense.named_parameters()}
         self.module: nn.Module = _Together([tables, dense])
-        if group.size > 1 and list(self.module.parameters()):
+        if group.peers and any(True for _ in self.module.parameters()):
             # A batch may not reach every dense parameter. Looking for those also keeps DDP from reordering its
             # buckets after the first step, which would make a resumed run add in another order.
             self.module = nn.parallel.DistributedDataParallel(

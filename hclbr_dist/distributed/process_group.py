@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ from hclbr_common.progress import say
 from hclbr_common.watchdog import watchdog
 from hclbr_dist.distributed.rendezvous import Rendezvous
 
-T = TypeVar("T")
 # One worker may wait long for another that is at work. It is the watchdog that notices when none is.
 COLLECTIVE_SECONDS = 7200
 
@@ -46,6 +45,10 @@ class ProcessGroup:
     def is_leader(self) -> bool:
         return self.rank == 0
 
+    @property
+    def peers(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank != self.rank]
+
     def say(self, message: str) -> None:
         if self.is_leader:
             say(message)
@@ -63,7 +66,7 @@ class ProcessGroup:
         shared = partial(self.rendezvous().connect().add, "activity") if self.size > 1 else None
         return watchdog(seconds, shared, waits_busily=self.device.type == "cuda")
 
-    def all_gather(self, value: T) -> list[T]:
+    def all_gather[T](self, value: T) -> list[T]:
         """Every worker's small value, in rank order."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
@@ -73,7 +76,7 @@ class ProcessGroup:
     def barrier(self) -> None:
         self.all_gather(None)
 
-    def broadcast_object(self, value: T) -> T:
+    def broadcast_object[T](self, value: T) -> T:
         """The leader's value."""
         return self.all_gather(value)[0]
 
@@ -89,7 +92,7 @@ class ProcessGroup:
 
     def swap(self, outgoing: dict[int, Tensor], incoming: dict[int, Tensor], of_rows: bool = False) -> None:
         """Send each other worker its tensor, and fill one from each. all_to_all would also copy its own part."""
-        group, others = None if of_rows else self.gloo, [rank for rank in range(self.size) if rank != self.rank]
+        group, others = None if of_rows else self.gloo, self.peers
         transfers = [dist.P2POp(dist.irecv, incoming[rank], rank, group) for rank in others]
         transfers += [dist.P2POp(dist.isend, outgoing[rank], rank, group) for rank in others]
         for transfer in dist.batch_isend_irecv(transfers) if others else ():

@@ -4,9 +4,11 @@ import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from importlib.util import find_spec
 
 import torch
 
+from hclbr_common.errors import InputError
 from hclbr_common.tasks import environment
 
 
@@ -23,6 +25,8 @@ def import_dgl() -> types.ModuleType:
     sys.modules.setdefault("dgl.graphbolt", types.ModuleType("dgl.graphbolt"))
     # Without this, DGL writes a settings file to the home folder.
     with environment({"DGLBACKEND": "pytorch"}):
+        if not find_spec("dgl"):
+            raise InputError("plan=sampled needs DGL, which `pip install` leaves out. Run the project's install.sh.")
         import dgl
 
     # A seed repeats only on the same random stream, and DGL hands streams to threads in order of first use.
