@@ -23,6 +23,7 @@ from benchmarks.epochs import LIKE, step_against_floors
 from benchmarks.scale import against_stock_recipe
 from data_prep.dataset import TRAINING
 from hclbr_common.tasks import core_count
+from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph import steps as graph_steps
 from hclbr_dist.graph.shards import Shard
@@ -32,6 +33,9 @@ from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.topk import top_k
 
 CATALOGUES = ("Youshu", "NetEase-shaped", "iFashion-shaped")
+# The peers compute in float32, and read no attributes.
+EQUAL = {"precision": "float32", "features": "off"}
+PEER_DROPOUT = dict.fromkeys(("item_level_ratio", "bundle_level_ratio", "bundle_agg_ratio"), Config().dropout)
 REHEARSAL_SHAPE = (3000, 2000, 3000, 20_000, 40_000, 10_000)
 
 
@@ -49,7 +53,7 @@ def checks(bench: Bench) -> Figures:
 
 
 def _epoch_seconds(bench: Bench, name: str, cuda_graphs: bool) -> float:
-    trainer = Trainer.of(bench.dataset(name), bench.group, features="off", cuda_graphs=cuda_graphs)
+    trainer = Trainer.of(bench.dataset(name), bench.group, **EQUAL, cuda_graphs=cuda_graphs)
     steps = trainer.stepper.pair_count / trainer.config.batch_size
     return steps * trainer.step_seconds(math.ceil(max(steps, 50)))
 
@@ -58,6 +62,7 @@ def epoch(bench: Bench) -> Figures:
     """Seconds an epoch, and CrossCBR's at each loader setting."""
     for name in CATALOGUES:
         peer = CrossCBR(bench.peer, bench.dataset(name), LIKE[name], bench.device)
+        peer.restart(**PEER_DROPOUT)
         peer.epoch_seconds(0, 2)
         loaders = sorted({min(count, core_count()) for count in (0, 4, 10)})
         # With no loader workers there is no start-up to spread, so twenty steps stand for the epoch.

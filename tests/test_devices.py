@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -168,6 +169,40 @@ def test_workers_on_devices_equal_one_worker(tiny, device, tmp_path):
     """Under NCCL with one rank for each card, or under Gloo."""
     size = torch.cuda.device_count() if device.type == "cuda" else 2
     torch.multiprocessing.spawn(in_process, (size, tiny.location.path, tmp_path, device.type), nprocs=size)
+
+
+def as_its_own_peer(_, dataset, folder):
+    """A lone worker skips DDP and the row exchange, unless it is told that it has a peer: itself."""
+    swap, swapped, reduced = ProcessGroup.swap, [], []
+
+    def through_nccl(group, outgoing, incoming, of_rows):
+        # Its own rows are already in place, so they are wiped, and only NCCL can bring them back.
+        sent = {0: outgoing[0].clone()}
+        swapped.append(incoming[0].fill_(torch.nan).numel())
+        swap(group, sent, incoming, of_rows)
+
+    def counted(group, bucket):
+        reduced.append(bucket.index())
+        return allreduce_hook(group, bucket)
+
+    ProcessGroup.peers = property(lambda group: [0] if group.device.type == "cuda" else [])
+    ProcessGroup.swap = lambda group, *args, **kwargs: group.peers and through_nccl(group, *args, **kwargs)
+    dist.init_process_group("nccl", f"file://{folder}/meeting", world_size=1, rank=0)
+    group, dataset = ProcessGroup.joined(torch.device("cuda", 0)), Dataset.open(dataset)
+    for layout in LAYOUTS:
+        assert gradient_error(dataset, Config.of(EXACT | layout | {"augmentation": "edge"}), group) < 1e-4
+    stepper = stepper_for(dataset, group)
+    stepper.replica.module.register_comm_hook(None, counted)
+    assert stepper.run(range(5), 0, 0.01) == pytest.approx(
+        stepper_for(dataset, ProcessGroup()).run(range(5), 0, 0.01), 1e-3
+    )
+    assert len(reduced) == 5 and len(swapped) == 2 and all(swapped)
+    dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+def test_ddp_and_the_row_exchange_go_through_nccl_on_one_card(tiny, tmp_path):
+    torch.multiprocessing.spawn(as_its_own_peer, (tiny.location.path, tmp_path))
 
 
 @pytest.mark.gpu
