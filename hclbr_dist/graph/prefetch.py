@@ -26,7 +26,7 @@ from hclbr_dist.graph.batches import Batches
 from hclbr_dist.graph.dgl_import import import_dgl, planning_thread
 from hclbr_dist.graph.steps import Step, Steps
 from hclbr_dist.ops.memory import keep_on_host
-from hclbr_dist.ops.shared_memory import Slot, dumps_for_child
+from hclbr_dist.ops.shared_memory import Slot, dumps_for_child, nameless_file
 
 STEPS_AHEAD = 2
 
@@ -59,7 +59,7 @@ def on_thread(planning: Planning, steps: range, pairs_seen: int, ahead: bool) ->
 class _PlannerProcess:
     def __init__(self, shared: set[int]) -> None:
         self.connection, theirs = Pipe()
-        self.slots = [Slot(os.memfd_create("hclbr")) for _ in range(STEPS_AHEAD)]
+        self.slots = [Slot(nameless_file()) for _ in range(STEPS_AHEAD)]
         # Each end of this pipe and of its input closes when its process dies, which the other process then sees.
         self.life, their_life = os.pipe()
         descriptors = [theirs.fileno(), *(slot.descriptor for slot in self.slots)]

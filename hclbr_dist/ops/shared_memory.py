@@ -3,6 +3,7 @@
 The memory is a file with no name, so it needs no room in /dev/shm and goes when its last process does.
 """
 
+import ctypes
 import io
 import mmap
 import os
@@ -17,7 +18,7 @@ import torch
 
 from hclbr_dist.ops.memory import CACHE_LINE, upload
 
-HUGE_PAGE, MADV_COLLAPSE = 2 << 20, 25
+HUGE_PAGE, MADV_COLLAPSE, MFD_CLOEXEC = 2 << 20, 25, 1
 
 
 class SharedFile(mmap.mmap):
@@ -30,13 +31,20 @@ class SharedFile(mmap.mmap):
         return mapped
 
 
+def nameless_file() -> int:
+    """Portable builds of Python, such as uv's, have no `os.memfd_create`."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"hclbr", MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def _whole_pages(size: int) -> int:
     return (size // HUGE_PAGE + 1) * HUGE_PAGE
 
 
 def shared_zeros(shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
     """Pages that are never written cost nothing."""
-    descriptor, count = os.memfd_create("hclbr"), int(np.prod(shape))
+    descriptor, count = nameless_file(), int(np.prod(shape))
     os.ftruncate(descriptor, _whole_pages(count * np.dtype(dtype).itemsize))
     weakref.finalize(mapped := SharedFile.of(descriptor), os.close, descriptor)
     return np.frombuffer(mapped, dtype, count).reshape(shape)
