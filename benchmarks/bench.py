@@ -7,10 +7,11 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -74,6 +75,24 @@ def measure(*command: object) -> Measured:
     if process.returncode:
         raise RuntimeError(f"{command} failed:\n{output[-3000:]}")
     return Measured(time.perf_counter() - started, max(peak, 1024 * int(output.split()[-1])) / 1e9, output)
+
+
+@contextmanager
+def peak_disk(folder: Path, pattern: str, seconds_between_looks: float) -> Iterator[dict[str, int]]:
+    """The most `bytes` that some files are seen to hold. A file with several names counts once."""
+    found, done = {"bytes": 0}, threading.Event()
+
+    def watch() -> None:
+        while not done.wait(seconds_between_looks):
+            with suppress(FileNotFoundError):
+                sizes = {stat.st_ino: stat.st_size for stat in map(Path.stat, folder.glob(pattern))}
+                found["bytes"] = max(found["bytes"], sum(sizes.values()))
+
+    threading.Thread(target=watch).start()
+    try:
+        yield found
+    finally:
+        done.set()
 
 
 def hclbr(*arguments: object) -> Measured:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import statistics
 import tempfile
 import time
@@ -12,7 +13,8 @@ from unittest import mock
 import numpy as np
 
 import hclbr_dist as api
-from benchmarks.bench import Bench, Figures, hclbr, seconds, size_arguments
+from benchmarks.bench import SHAPES, Bench, Figures, Trainer, hclbr, peak_disk, seconds, size_arguments
+from data_prep.dataset import Dataset
 
 
 def _answer_ms(run: Path, users: list[str]) -> dict[str, float]:
@@ -86,4 +88,29 @@ def serve_reference(bench: Bench) -> Figures:
     yield times | {"recall": float((found["exact"][:, :, None] == found["index"][:, None]).any(2).mean())}
 
 
-BENCHMARKS = (small, first_use, reference, serve_reference)
+def billion(bench: Bench) -> Figures:
+    """A billion edges, from synth to recommendations for 100,000 users, and a step beside the reference catalogue's."""
+    shutil.rmtree(home := bench.work / "billion", ignore_errors=True)
+    source, dataset, run, users = (home / name for name in ("source", "dataset", "run", "users.txt"))
+    home.mkdir(parents=True)
+    users.write_text("".join(f"u{number}\n" for number in range(0, SHAPES["1B"][0], 200)))
+    for command, *arguments in (
+        ("synth", source, *size_arguments("1B")),
+        ("prepare", source, dataset),
+        ("train", dataset, run, "max_steps=2000"),
+        ("recommend", run, home / "lists", "--users", users),
+    ):
+        with peak_disk(home, "**/*", 1.0) as disk:
+            figures = hclbr(command, *arguments).figures()
+        yield {command: figures, "disk_gb": disk["bytes"] / 1e9}
+        if command == "prepare":
+            shutil.rmtree(source)
+    metrics = json.loads((run / "metrics.json").read_text())
+    yield {key: metrics[key] for key in ("seconds", "test", "baselines", "users")}
+    shutil.rmtree(run)
+    datasets = {"reference": bench.dataset("reference"), "1B": Dataset.open(dataset)}
+    times = {name: 1e3 * Trainer.of(own, features="off").step_seconds(300, 20) for name, own in datasets.items()}
+    yield {"step_ms": times, "ratio": times["1B"] / times["reference"]}
+
+
+BENCHMARKS = (small, first_use, reference, serve_reference, billion)

@@ -3,14 +3,12 @@
 import json
 import shutil
 import sys
-import threading
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import hclbr_dist as api
-from benchmarks.bench import SHAPES, Bench, Figures, hclbr, measure
+from benchmarks.bench import SHAPES, Bench, Figures, hclbr, measure, peak_disk
 from hclbr_common.storage import Location
 
 SECONDS_BETWEEN_LOOKS = 0.1
@@ -18,28 +16,21 @@ SECONDS_BETWEEN_LOOKS = 0.1
 
 def _scratch_and_opens(source: Path, dataset: Path) -> dict[str, int]:
     """Watching costs time, so this is a run of its own."""
-    found, done = Counter[str](), threading.Event()
+    found = Counter[str]()
 
     def counting(method: Any) -> Any:
         return lambda file: (found.update(["opens"]), method(file))[1]
 
-    def watch() -> None:
-        while not done.wait(SECONDS_BETWEEN_LOOKS):
-            with suppress(FileNotFoundError):
-                size = sum(file.stat().st_size for file in dataset.glob("*/scratch/**/*") if file.is_file())
-                found["scratch_bytes"] = max(found["scratch_bytes"], size)
-
     methods = {name: getattr(Location, name) for name in ("open", "create")}
-    threading.Thread(target=watch).start()
     try:
         for name, method in methods.items():
             setattr(Location, name, counting(method))
-        api.prepare(source, dataset)
+        with peak_disk(dataset, "*/scratch/**/*", SECONDS_BETWEEN_LOOKS) as scratch:
+            api.prepare(source, dataset)
     finally:
-        done.set()
         for name, method in methods.items():
             setattr(Location, name, method)
-    return found
+    return {"opens": found["opens"], "scratch_bytes": scratch["bytes"]}
 
 
 def _beside_release(bench: Bench, name: str) -> dict[str, Any]:
