@@ -18,8 +18,11 @@ from hclbr_common.errors import InputError
 from hclbr_common.hashing import uniform
 from hclbr_common.progress import tracked
 from hclbr_common.storage import Location, PathLike
+from hclbr_common.tasks import core_count, in_threads
 
 ROWS_PER_FILE = 2_000_000
+# Each holds a file's rows several times over.
+MOST_THREADS = 12
 MOST_TASTES = 32
 YEAR_START, YEAR_SECONDS = 1_704_067_200, 365 * 86_400
 LAUNCHED_SHARE = 0.2
@@ -36,9 +39,13 @@ def synth(source: PathLike, options: SynthOptions | None = None) -> Location:
         raise InputError(f"{folder} holds other files. Choose a new folder.")
     for entry in folder.children():
         entry.remove()
-    for name, make in tracked(files, "Writing", len(files)):
+
+    def write(name: str, make: Callable[[], pa.Table]) -> None:
         with (folder / name).replace() as stream:
             pq.write_table(make().replace_schema_metadata(_MARK), stream, use_dictionary=False)
+
+    written = in_threads([partial(write, *file) for file in files], min(core_count(), MOST_THREADS))
+    list(tracked(written, "Writing", len(files)))
     return folder
 
 

@@ -148,7 +148,9 @@ def _compact_dates(numbers: np.ndarray, clock_digits: int) -> tuple[np.ndarray, 
         clock % 10**5,
     )
     months = ((date // 10_000 - 1970) * 12 + month - 1).astype("datetime64[M]")
-    first, next_first = ((months + later).astype("datetime64[D]").astype(np.int64) for later in (0, 1))
+    first, next_first = (
+        (months + np.timedelta64(later, "M")).astype("datetime64[D]").astype(np.int64) for later in (0, 1)
+    )
     valid = (month >= 1) & (month <= 12) & (day >= 1) & (day <= next_first - first)
     valid &= (hour < 24) & (minute < 60) & (milliseconds < 60_000)
     return (first + day - 1) * DAY + ((hour * 60 + minute) * 60_000 + milliseconds) * 1000, valid
