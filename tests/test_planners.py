@@ -7,8 +7,10 @@ import psutil
 import pytest
 import torch
 
+from hclbr_dist import InputError
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
+from hclbr_dist.graph import dgl_import
 from hclbr_dist.graph.shards import planner_count
 from tests.steps import stepper_for
 
@@ -45,6 +47,12 @@ def test_planners_leave_a_step_s_uploads_to_their_worker(shop):
         step = next(stepper.planned(range(1), 0))
         assert step.batch.user.is_meta and step.views[0][0].block.sums.columns.is_meta
         assert stepper.take(range(3), 0, 0.01).is_meta
+
+
+def test_a_missing_dgl_is_named_with_its_remedy(monkeypatch):
+    monkeypatch.setattr(dgl_import, "find_spec", lambda name: None)
+    with pytest.raises(InputError, match=r"install\.sh"):
+        dgl_import.import_dgl.__wrapped__()
 
 
 @pytest.mark.parametrize(
