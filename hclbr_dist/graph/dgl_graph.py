@@ -13,7 +13,11 @@ class DglGraph:
         no_ids, row_count = torch.empty(0, dtype=torch.int32), len(next(iter(graphs.values()))[0]) - 1
         edges = {("node", name, "row"): ("csc", (*map(torch.from_numpy, csc), no_ids)) for name, csc in graphs.items()}
         self._graph = dgl.heterograph(edges, {"node": node_count, "row": row_count}, idtype=torch.int32)
-        self._no_nodes, self._uniform = self._as_dgl(no_ids), [self._as_dgl(torch.empty(0))] * len(graphs)
+        # Each call into DGL is slow through ctypes, and it makes one for every member of a list that it is given.
+        listed = dgl._ffi.object_generic.convert_to_object
+        self._no_nodes, self._none_excluded = listed(self._as_dgl(no_ids)), listed([])
+        self._uniform = listed([self._as_dgl(torch.empty(0))] * len(graphs))
+        self._fanouts: dict[tuple[str, int], object] = {}
 
     def _as_dgl(self, tensor: torch.Tensor) -> object:
         return self._dgl.backend.to_dgl_nd(tensor)
@@ -28,8 +32,11 @@ class DglGraph:
         """
         dgl, graph = self._dgl, self._graph
         seeds = [self._as_dgl(torch.from_numpy(rows)) if kind == "row" else self._no_nodes for kind in graph.ntypes]
-        fanouts = self._as_dgl(torch.tensor([fanout * (other == name) for other in graph.etypes]))
+        if (name, fanout) not in self._fanouts:
+            self._fanouts[name, fanout] = self._as_dgl(torch.tensor([fanout * (own == name) for own in graph.etypes]))
         sample = dgl.sampling.neighbor._CAPI_DGLSampleNeighbors(
-            graph._graph, seeds, fanouts, "in", self._uniform, [], False
+            graph._graph, seeds, self._fanouts[name, fanout], "in", self._uniform, self._none_excluded, False
         )
-        return sample.induced_edges[graph.etypes.index(name)].numpy().reshape(-1, fanout)
+        by_type = dgl.heterograph_index._CAPI_DGLHeteroSubgraphGetInducedEdges(sample)
+        edges = dgl._api_internal._ListGetItem(by_type, graph.etypes.index(name)).data
+        return dgl.backend.from_dgl_nd(edges).numpy().reshape(-1, fanout)
