@@ -88,7 +88,9 @@ def _number_range(dictionaries: list[Location], nth: int, ranges: int, folder: L
         order = pc.sort_indices(rows, [("key", "ascending"), ("id", "ascending")]).to_numpy()
     places = np.empty(coder.count, np.int32)
     places[order] = np.arange(coder.count)
-    write_batches(folder / f"ids-{nth}.arrow", rows.schema, [rows.take(order)])
+    # The keys are quick to find again, and scratch space is at its fullest now.
+    rows = rows.drop_columns("key").take(order)
+    write_batches(folder / f"ids-{nth}.arrow", rows.schema, [rows])
     batches = []
     for distinct, own_marks in entries:
         # An ID that no table has kept is never looked up.
@@ -116,6 +118,7 @@ def _write_id_map(found: Numbered, ranges: int, folder: Location, dataset: Locat
     ):
         for nth in range(ranges):
             if len(batch := read_batch(folder / f"ids-{nth}.arrow", 0)):
+                batch = batch.append_column("key", pa.array(keys_of(batch["id"])))
                 writer.write_batch(batch.select(["key", "id"]), IDS_PER_ROW_GROUP)
                 _take_note(found, batch, names)
     return found
@@ -149,6 +152,8 @@ def number_ids(tables: Tables, dataset: Location, run_stage: RunStage) -> dict[s
         for nth in range(ranges[kind])
     ]
     counts = iter(run_stage("Numbering IDs", tasks))
+    for _, dictionary, _ in coded:
+        _marks_file(dictionary).remove()
     tasks = [partial(_write_id_map, found[kind], ranges[kind], folders[kind], dataset) for kind in KINDS]
     for kind in KINDS:
         *firsts, total = np.cumsum([0, *(next(counts) for _ in range(ranges[kind]))]).tolist()

@@ -16,6 +16,7 @@ from data_prep.numbering import NO_TIMESTAMP
 from data_prep.reading.timestamps import DAY
 from data_prep.scratch import Arrays, Shuffle
 from data_prep.splits import SplitRule
+from hclbr_common.compiling import kernel
 from hclbr_common.hashing import scramble
 from hclbr_common.sets import among, pair_keys, sorted_set
 from hclbr_common.storage import Location
@@ -46,31 +47,44 @@ def _packed(edges: Arrays) -> np.ndarray:
     return keys
 
 
-def _unpacked(keys: np.ndarray) -> Arrays:
-    return {
-        "source": (keys >> np.uint64(33)).astype(np.int32),
-        "target": (keys >> np.uint64(2)).astype(np.int32) & np.int32(2**31 - 1),
-        "split": keys.astype(np.int8) & np.int8(3),
-    }
-
-
-def _first_of_each_pair(keys: np.ndarray) -> np.ndarray:
-    first = np.ones(len(keys), bool)
-    np.greater(keys[1:] ^ keys[:-1], 3, out=first[1:])
-    return first
+@kernel
+def _first_of_each_pair(keys: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Among sorted keys: where it stands, and its source, target and split."""
+    sources, targets = np.empty(len(keys), np.int32), np.empty(len(keys), np.int32)
+    starts, splits, count = np.empty(len(keys), np.int64), np.empty(len(keys), np.int8), 0
+    for at, key in enumerate(keys.view(np.int64)):
+        if at == 0 or keys[at] ^ keys[at - 1] > 3:
+            starts[count], sources[count], targets[count] = at, key >> 33 & 0x7FFFFFFF, key >> 2 & 0x7FFFFFFF
+            splits[count], count = key & 3, count + 1
+    return starts[:count], sources[:count], targets[:count], splits[:count]
 
 
 def distinct(edges: Arrays, with_timestamps: bool = False) -> Arrays:
     """Each pair once, sorted, in the earliest split and at the earliest timestamp that it has."""
     keys = _packed(edges)
-    if not (with_timestamps and "timestamp" in edges):
+    if is_dated := with_timestamps and "timestamp" in edges:
+        keys = keys[order := np.argsort(keys)]
+    else:
         keys.sort()
-        return _unpacked(keys[_first_of_each_pair(keys)])
-    order = np.argsort(keys)
-    keys = keys[order]
-    starts = np.flatnonzero(_first_of_each_pair(keys))
-    # An undated repeat must not hide a date: shifted by one, NO_TIMESTAMP wraps round to the latest.
-    return _unpacked(keys[starts]) | {"timestamp": np.minimum.reduceat(edges["timestamp"][order] - 1, starts) + 1}
+    starts, *columns = _first_of_each_pair(keys)
+    pairs = dict(zip(("source", "target", "split"), columns, strict=True))
+    if is_dated:
+        # An undated repeat must not hide a date: shifted by one, NO_TIMESTAMP wraps round to the latest.
+        pairs["timestamp"] = np.minimum.reduceat(edges["timestamp"][order] - 1, starts) + 1
+    return pairs
+
+
+@kernel
+def _source_facts(sources: np.ndarray, splits: np.ndarray, returned: int) -> tuple[int, int, int, int]:
+    """Of sorted sources: how many there are, how many have no edge to train on, the highest degree, and whose it is."""
+    count = cold = most = hub = start = trained = 0
+    for at, source in enumerate(sources):
+        trained += (splits[at] == 0) | (splits[at] == returned)
+        if at + 1 == len(sources) or sources[at + 1] != source:
+            if at + 1 - start > most:
+                most, hub = at + 1 - start, source
+            count, cold, start, trained = count + 1, cold + (trained == 0), at + 1, 0
+    return count, cold, most, hub
 
 
 def _future_withheld(rows: Arrays, cutoffs: np.ndarray | int | None) -> Arrays:
@@ -226,11 +240,8 @@ class Partitions:
                 write_statistics=["source"],
                 column_encoding=dict.fromkeys(columns, "DELTA_BINARY_PACKED"),
             )
-        if len(sources := edges["source"]):
-            starts = np.flatnonzero(np.diff(sources, prepend=-1))
-            degrees = np.diff(starts, append=len(sources))
-            tally.hubs[relation] = int(degrees.max()), -int(sources[starts[degrees.argmax()]])
-            tally.sums[f"{relation} sources"] += len(starts)
-            tally.sums[f"{relation} cold"] += int(
-                np.count_nonzero(np.minimum.reduceat(edges["split"] % Split.RETURNED, starts))
-            )
+        if len(edges["source"]):
+            count, cold, degree, hub = _source_facts(edges["source"], edges["split"], int(Split.RETURNED))
+            tally.hubs[relation] = degree, -hub
+            tally.sums[f"{relation} sources"] += count
+            tally.sums[f"{relation} cold"] += cold

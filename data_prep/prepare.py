@@ -111,8 +111,12 @@ class _Preparation:
 
         A task's `inputs` are removed once it is known to have finished, since until then it may be run again.
         """
-        results, running = [], self.run_tasks(list(map(Retried, tasks)), self.threads if light else 1)
-        for nth, result in enumerate(tracked(running, label, len(tasks))):
+        tries: list[Callable[[], T]] = list(map(Retried, tasks))
+        if inputs and self.run_tasks is in_threads:
+            # A thread's task cannot be lost, and a removal that waited its turn would fall behind the writing.
+            tries, inputs = [partial(_then_remove, *both) for both in zip(tries, inputs, strict=True)], ()
+        results = []
+        for nth, result in enumerate(tracked(self.run_tasks(tries, self.threads if light else 1), label, len(tasks))):
             results.append(result)
             for used in inputs[nth] if inputs else ():
                 used.remove()
@@ -142,6 +146,7 @@ class _Preparation:
                 )
                 inputs.append([piece.file for piece in run])
         self._each("Numbering edges", tasks, inputs=inputs)
+        (self.scratch / "numbers").remove()
         self._divide(partitions, partitions.tables)
 
     def _divide(self, partitions: Partitions, relations: Iterable[str]) -> None:
@@ -268,6 +273,13 @@ def _runs[T](parts: Sequence[T], sizes: list[int], most: int) -> list[list[T]]:
     """Consecutive parts, about `most` bytes to a run."""
     turns = (np.cumsum(sizes) - sizes) // max(most, 1)
     return [[parts[at] for at in np.flatnonzero(turns == turn).tolist()] for turn in np.unique(turns)]
+
+
+def _then_remove[T](task: Callable[[], T], inputs: list[Location]) -> T:
+    result = task()
+    for used in inputs:
+        used.remove()
+    return result
 
 
 def _cut(tables: Tables, options: PrepareOptions, declared: dict[str, int]) -> Tables:

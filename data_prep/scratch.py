@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from hclbr_common.compiling import kernel
 from hclbr_common.storage import Location
 
 Arrays = dict[str, np.ndarray]
@@ -43,10 +44,23 @@ def read_batch(file: Location, position: int) -> pa.RecordBatch:
         return pa.ipc.open_file(stream).get_batch(position)
 
 
-def _divided(rows: pa.RecordBatch, parts: np.ndarray, count: int) -> Iterator[pa.RecordBatch]:
+def _divided(edges: Arrays, parts: np.ndarray, count: int) -> Iterator[pa.RecordBatch]:
+    """Each part's rows, in the order that they had."""
     sizes = np.bincount(parts, minlength=count)
-    rows = rows.take(np.argsort(parts.astype(np.min_scalar_type(count)), kind="stable")) if count > 1 else rows
-    return map(rows.slice, sizes.cumsum() - sizes, sizes)
+    starts = sizes.cumsum() - sizes
+    columns = {name: _by_part(values, parts, starts) if count > 1 else values for name, values in edges.items()}
+    return map(pa.record_batch(columns).slice, starts, sizes)
+
+
+@kernel
+def _by_part(values: np.ndarray, parts: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """A counting sort, which unlike an argsort and a take reads and writes in runs."""
+    out, filled = np.empty(len(values), values.dtype), starts.astype(np.uint64)
+    for at in range(len(values)):
+        part = np.uint64(parts[at])
+        out[filled[part]] = values[at]
+        filled[part] += np.uint64(1)
+    return out
 
 
 @dataclass(frozen=True)
@@ -80,7 +94,7 @@ class Shuffle:
         """A task that is run again writes under the same `name`."""
         firsts = range(0, self.partitions, self._group_size)
         groups = edges["source"] // (self._sources_per_partition * self._group_size)
-        for first, rows in zip(firsts, _divided(pa.record_batch(edges), groups, len(firsts)), strict=True):
+        for first, rows in zip(firsts, _divided(edges, groups, len(firsts)), strict=True):
             write_batches(self.place(first, bool(self.groups())) / name, rows.schema, [rows])
 
     def divide(self, first: int) -> None:
@@ -90,8 +104,9 @@ class Shuffle:
                 for part in range(first + len(writers), first + count):
                     stream = stack.enter_context((self.place(part) / "all").create())
                     writers.append(stack.enter_context(pa.ipc.new_file(stream, rows.schema)))
-                parts = rows["source"].to_numpy() // self._sources_per_partition - first
-                for writer, own in zip(writers, _divided(rows, parts, count), strict=True):
+                edges = {name: rows[name].to_numpy() for name in rows.schema.names}
+                parts = edges["source"] // self._sources_per_partition - first
+                for writer, own in zip(writers, _divided(edges, parts, count), strict=True):
                     writer.write_batch(own)
 
     def read(self, part: int) -> Arrays:

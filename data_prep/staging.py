@@ -202,7 +202,9 @@ class _Stager:
                 continue
             integers[kind] = integers.get(kind, True) and is_number(column.type)
             if float_text.get(kind, not self.options.literal_ids):
-                float_text[kind] = pc.all(pc.match_substring_regex(ids[kind], r"^-?\d+\.0+$")).as_py()
+                # The first few nearly always settle it.
+                tried = (pc.match_substring_regex(some, r"^-?\d+\.0+$") for some in (ids[kind][:16], ids[kind]))
+                float_text[kind] = not any(matches.false_count for matches in tried)
         return ids
 
     def _without_null_words(self, kind: str, ids: pa.Array, batch: pa.RecordBatch) -> pa.Array:
