@@ -102,7 +102,7 @@ def billion(bench: Bench) -> Figures:
     ):
         with peak_disk(home, "**/*", 1.0) as disk:
             figures = hclbr(command, *arguments).figures()
-        yield {command: figures, "disk_gb": disk["bytes"] / 1e9}
+        yield {str(command): figures, "disk_gb": disk["bytes"] / 1e9}
         if command == "prepare":
             shutil.rmtree(source)
     metrics = json.loads((run / "metrics.json").read_text())
