@@ -42,7 +42,8 @@ def threaded(function: Callable[..., None]) -> Callable[..., None]:
     parallel = kernel(loop, parallel=True)
 
     def run(*arguments: Any, most_threads: int = 1 << 30) -> None:
-        threads = min(thread_count(), most_threads)
+        # A planner asks for one thread, and must leave the thread counts alone.
+        threads = min(thread_count(), most_threads) if most_threads > 1 else 1
         # One thread runs without OpenMP, so that a forked process can serve.
         return parallel(arguments, threads) if threads > 1 else body(*arguments, 0, 1)
 
