@@ -28,7 +28,6 @@ from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.ops.similarity import has_fast_bfloat16
 from hclbr_dist.training.defaults import settle
-from hclbr_dist.training.loop import STEPS_PER_ROUND
 from hclbr_dist.training.stepper import Stepper, untrained
 
 Figures = Iterator[dict[str, Any]]
@@ -186,11 +185,9 @@ class Trainer(NamedTuple):
         return steps * self.config.batch_size / seconds(lambda: sum(1 for _ in planned))
 
     def step_seconds(self, steps: int, warm_up: int = 5) -> float:
-        """In rounds, as the training loop takes them."""
-        rate, per_step, stop = self.config.learning_rate or 0.0, self.stepper.pairs_per_step, warm_up + steps
-        rounds = [range(at, min(at + STEPS_PER_ROUND, stop)) for at in range(warm_up, stop, STEPS_PER_ROUND)]
+        rate, per_step = self.config.learning_rate or 0.0, self.stepper.pairs_per_step
         self.stepper.run(range(warm_up), 0, rate)
-        return seconds(lambda: [self.stepper.run(own, own.start * per_step, rate) for own in rounds]) / steps
+        return seconds(lambda: self.stepper.run(range(warm_up, warm_up + steps), warm_up * per_step, rate)) / steps
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -15,9 +15,9 @@ from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.evaluation.heldout import HeldOut
 from hclbr_dist.graph.steps import Step
 from hclbr_dist.models.views import through_layers
+from hclbr_dist.ops.blocks import Block
 from hclbr_dist.ops.gradients import accumulating
 from hclbr_dist.ops.memory import zeros
-from hclbr_dist.ops.updates import pace_of
 from hclbr_dist.store.checkpoints import Checkpoints
 from hclbr_dist.tracking.phases import Phases
 from hclbr_dist.training.loop import Loop
@@ -110,16 +110,23 @@ def time_to_accuracy(bench: Bench) -> Figures:
 
 
 def _peak_rates(dtype: torch.dtype, rows: int, device: torch.device) -> tuple[float, float]:
-    """The processor's bytes a second through a table of this size, and its arithmetic a second."""
+    """The device's bytes a second through a table of this size, and its arithmetic a second."""
+    side, repeats = (2048, 1) if device.type == "cpu" else (8192, 20)
     table, other = (zeros(rows, 64, device).normal_() for _ in range(2))
-    square = torch.randn(side := 2048, side, dtype=dtype)
-    stream = min(seconds(lambda: table.add_(other)) for _ in range(20))
+    square = torch.randn(side, side, dtype=dtype, device=device)
+    stream = min(seconds(lambda: [table.add_(other) for _ in range(repeats)]) for _ in range(20)) / repeats
     return 3 * table.nbytes / stream, 2 * side**3 / min(seconds(lambda: square @ square) for _ in range(5))
 
 
 def _views(stepper: Stepper, step: Step) -> dict[str, torch.Tensor]:
     rows, names = stepper.replica.tables(step.lookup, None), stepper.replica.model.views
     return {name: through_layers(rows, layers) for name, layers in zip(names, step.views, strict=True)}
+
+
+def _edges_and_rows(stepper: Stepper, step: Step) -> tuple[int, int]:
+    if blocks := [layer.block for view in step.views for layer in view if isinstance(layer.block, Block)]:
+        return sum(int(b.csr.lengths.sum()) for b in blocks), sum(len(b.csr.starts) for b in blocks)
+    return sum(len(graph.neighbours) for graph in stepper.shard.graphs.values()), len(stepper.replica.tables.values)
 
 
 def step_against_floors(trainer: Trainer, count: int = 100) -> dict[str, Any]:
@@ -137,12 +144,11 @@ def step_against_floors(trainer: Trainer, count: int = 100) -> dict[str, Any]:
     for number in range(count):
         times = {"batch and blocks": seconds(lambda: step.append(next(steps)))}
         times["propagation"] = seconds(partial(replica.differentiate, propagation))
-        times["optimiser"] = seconds(partial(replica.update, step[-1].lookup, pace_of(number + 1, 0.0), 0.0))
+        times["optimiser"] = seconds(partial(replica.update, step[-1].lookup, number + 1, 0.0, 0.0))
         fixed = {name: rows.detach().requires_grad_() for name, rows in _views(stepper, step[-1]).items()}
         spent.update(times | {"losses": seconds(partial(losses, fixed))})
         del step[:-1]
-    lists = [layer.block.csr for view in step[-1].views for layer in view]
-    edges, rows = sum(int(csr.lengths.sum()) for csr in lists), sum(len(csr.starts) for csr in lists)
+    edges, rows = _edges_and_rows(stepper, step[-1])
     users, positives = len(step[-1].batch.users.rows), len(step[-1].batch.positives.rows)
     bandwidth, arithmetic = _peak_rates(getattr(torch, str(config.precision)), len(tables.values), tables.device)
     least = {

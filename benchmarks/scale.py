@@ -89,9 +89,8 @@ def global_batch(bench: Bench) -> Figures:
         yield {"global_batch": size, "served": served, "embeddings": embeddings}
 
 
-def against_stock_recipe(dataset: Dataset, trainer: Trainer, steps: int = 150) -> dict[str, float]:
-    with trainer.stepper:
-        ours = trainer.config.batch_size / trainer.step_seconds(steps, steps // 7)
+def against_stock_recipe(dataset: Dataset, trainer: Trainer) -> dict[str, float]:
+    ours = trainer.config.batch_size / trainer.step_seconds(150, 20)
     stock = StockRecipe(dataset, trainer.config, trainer.stepper.replica.tables.device)
     times = [seconds(stock.step) for _ in range(25)][5:]
     theirs = trainer.config.batch_size * len(times) / sum(times)

@@ -34,7 +34,7 @@ class Config:
     planners: int | None = option(
         None, "Samplers that work ahead for each worker, as its cores allow", 1, 64, may_change=True
     )
-    cuda_graphs: bool = option(True, "On a GPU, replay each step as a CUDA graph", may_change=True)
+    cuda_graphs: bool = option(False, "Replay the full plan's step as a CUDA graph. Never yet run", may_change=True)
     seed: int = option(0, "Decides the first tables, batches, negatives and dropout", 0, 2**31)
 
     epochs: int | None = option(None, "The most passes over the training pairs", 1, may_change=True)

@@ -7,7 +7,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import hclbr_dist as api
-from benchmarks.rehearsal import as_a_gpu
+from hclbr_dist.graph import steps
+from hclbr_dist.ops import memory
 from tests.helpers import QUICK, random_tables, s3_server, write_source
 
 # Nothing in the tests may reach, or look for, a service outside this machine.
@@ -23,9 +24,6 @@ os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo",
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
 }
-if not torch.cuda.is_available():
-    # torch may import Triton before a test asks for the interpreter.
-    os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -44,11 +42,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
-    """A GPU, or else a CPU that runs a GPU's code."""
+    """A GPU, or the CPU with its kernels turned off, so that it runs the code that a GPU does."""
     if request.param == "cpu":
-        if torch.cuda.is_available():
-            pytest.skip("the kernels are compiled for the GPU here")
-        as_a_gpu(monkeypatch.setattr)
+        monkeypatch.setattr(memory, "KERNEL_DEVICES", ())
+        monkeypatch.setattr(steps, "WHOLE_GRAPH_DEVICES", ("cpu",))
     return torch.device(request.param)
 
 

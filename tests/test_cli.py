@@ -98,9 +98,9 @@ def source_files_with(pattern):
     return {str(file.relative_to(ROOT)) for file in files if re.search(pattern, file.read_text())}
 
 
-def test_only_ops_chooses_between_numba_and_triton():
-    choosing = source_files_with(r"uses_numba|NUMBA_DEVICES|aggregate_kernels|triton|torch_topk|isinstance\(.*Block")
-    assert {str(Path(file).parent) for file in choosing} == {"hclbr_dist/ops", "hclbr_dist/ops/gpu"}
+def test_only_ops_chooses_between_numba_and_torch():
+    choosing = source_files_with(r"has_kernels|KERNEL_DEVICES|aggregate_kernels|torch_topk|isinstance\(.*Block")
+    assert {str(Path(file).parent) for file in choosing} == {"hclbr_dist/ops"}
     assert not source_files_with(r"unittest|setpriority")
 
 

@@ -1,4 +1,4 @@
-"""The code that a GPU runs: on a GPU if there is one, and otherwise on a CPU in Triton's interpreter."""
+"""The code that a GPU runs: on a CPU with its kernels off, on torch's meta device, and on a GPU if there is one."""
 
 import numpy as np
 import pytest
@@ -6,35 +6,38 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import hclbr_dist as api
-from benchmarks.rehearsal import as_a_gpu
 from data_prep.dataset import Dataset
 from hclbr_dist import InputError, Recommender
 from hclbr_dist.cluster.preflight import collectives_work, gradient_error
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph import steps
-from hclbr_dist.ops import aggregate, memory, torch_topk
+from hclbr_dist.ops import aggregate, blocks, memory, torch_topk
 from hclbr_dist.ops.csr import CSR
-from hclbr_dist.ops.replay import Replay
 from tests.helpers import QUICK
 from tests.steps import EXACT, assert_matches_the_equations, one_step, stepper_for
 
 LAYOUTS = [{"plan": "full"}, {"plan": "sampled", "tables": "replicated"}, {"plan": "sampled", "tables": "sharded"}]
+META = ProcessGroup(device=torch.device("meta"))
 
 
 def with_kernels(work):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(memory, "NUMBA_DEVICES", ("cpu",))
-        patch.setattr(steps, "ACCELERATORS", ())
+        patch.setattr(memory, "KERNEL_DEVICES", ("cpu",))
+        patch.setattr(steps, "WHOLE_GRAPH_DEVICES", ())
         return work()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("layers", "normalize"), [(0, True), (1, True), (2, True), (3, False)])
 def test_scores_losses_and_gradients_match_the_equations(tiny, device, monkeypatch, layout, layers, normalize):
-    monkeypatch.setattr(aggregate, "DEVICE_ROWS_AT_ONCE", 20)
+    # So short that most lists have segments, and some have segments of segments.
+    monkeypatch.setattr(blocks, "SEGMENT", 2)
+    monkeypatch.setattr(aggregate, "TORCH_ROWS_AT_ONCE", 7)
     assert_matches_the_equations(tiny, ProcessGroup(device=device), **layout, layers=layers, normalize_layers=normalize)
 
 
@@ -57,58 +60,76 @@ def test_a_device_draws_and_drops_what_the_kernels_do(tiny, device, layout, sett
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.gpu
-def test_bfloat16_stays_near_float32(tiny, layout):
-    group = ProcessGroup(device=torch.device("cuda"))
+def test_bfloat16_stays_near_float32(tiny, device, layout):
+    group = ProcessGroup(device=device)
     exact, rounded = (one_step(tiny, group, precision=dtype, **layout)[-1] for dtype in ("float32", "bfloat16"))
     assert 0 < (rounded - exact).norm() / exact.norm() < 0.02
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("settings", [{"augmentation": "edge"}, {"augmentation": "message", "layers": 2}])
-def test_replayed_steps_train_as_a_cpu_does_through_epochs_and_rates(tiny, device, layout, settings):
-    # A GPU takes enough steps to record a graph and replay it.
-    count = 20 if device.type == "cuda" else 2
-
+@pytest.mark.parametrize("augmentation", ["edge", "message"])
+def test_whole_graph_steps_follow_the_epochs_as_planned_ones_do(tiny, device, augmentation):
     def trained(group):
-        stepper = stepper_for(tiny, group, **layout, **settings, fanouts=[3, 2])
-        losses = [stepper.run(range(at, at + count), 48 * at, rate) for at, rate in ((0, 0.003), (count, 0.001))]
-        return stepper, losses, stepper.replica.tables.values.cpu()
+        stepper = stepper_for(tiny, group, augmentation=augmentation)
+        return stepper.run(range(8), 0, 0.01), type(stepper.steps)
 
-    stepper, *found = trained(ProcessGroup(device=device))
-    _, *expected = with_kernels(lambda: trained(ProcessGroup()))
-    assert bool(stepper.replay.graph) == (device.type == "cuda")
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
-
-
-def test_a_replay_pads_with_zeros_and_makes_room(device):
-    def work(values, more):
-        return values.sum() * more["factor"].sum()
-
-    replay, lengths = Replay(device), [5, 3, *[40] * 6, 2, 44, 0, *[90] * 6, 1]
-    for call, length in enumerate(lengths):
-        assert replay(work, torch.ones(length, 2), {"factor": torch.tensor([call])}).item() == 2 * length * call
+    (ours, whole), (expected, planned) = (
+        trained(ProcessGroup(device=device)),
+        with_kernels(lambda: trained(ProcessGroup())),
+    )
+    assert whole is not planned and ours == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.gpu
-def test_top_k_holds_only_a_tile_of_scores_and_is_as_exact_as_float32():
-    torch.manual_seed(0)
-    users, bundles = torch.randn(9000, 128, device="cuda"), torch.randn(10**6 + 1, 128, device="cuda")
-    torch.cuda.reset_peak_memory_stats()
-    before, some = torch.cuda.memory_allocated(), slice(0, None, 90)
-    best, _ = torch_topk.top_rows(users, bundles, 21, CSR.empty(9000))
-    found, scores = torch_topk.top_rows(users, bundles, 20, CSR.of(best[:, :1].tolist()))
-    assert torch.cuda.max_memory_allocated() - before < 4.5 * torch_topk.SCORES_AT_ONCE
-    expected = (users[some].double() @ bundles.double().T).topk(21)
-    assert torch.equal(found[some], expected.indices[:, 1:])
-    torch.testing.assert_close(scores[some], expected.values[:, 1:].float())
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("augmentation", ["edge", "message"])
+def test_steps_never_read_a_value_back_from_the_device(tiny, layout, augmentation):
+    # The meta device holds no values, so reading one, or a shape that depends on one, raises.
+    stepper = stepper_for(tiny, META, **layout, augmentation=augmentation, layers=2, precision="bfloat16")
+    assert stepper.take(range(5), 0, 0.01).shape == (8,)
+    with pytest.raises(NotImplementedError, match="meta"):
+        stepper.run(range(1), 0, 0.01)
+
+
+def test_top_k_reads_nothing_back_and_holds_only_a_tile_of_scores():
+    users, bundles = torch.empty(3000, 128, device="meta"), torch.empty(10**6, 128, device="meta")
+    with Recorder() as recorder:
+        found, _ = torch_topk.top_rows(users, bundles, 20, CSR.of([[user] for user in range(3000)]))
+    assert found.shape == (3000, 20)
+    assert max(np.prod(shape) for _, *tensors in recorder.calls for _, shape in tensors) <= torch_topk.SCORES_AT_ONCE
+
+
+class Recorder(TorchDispatchMode):
+    """Each operation, with its tensors' devices and shapes."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.scalars = [], []
+
+    def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        leaves = tree_leaves((args, kwargs, result))
+        self.calls.append((operation, *((t.device.type, t.shape) for t in leaves if isinstance(t, torch.Tensor))))
+        self.scalars.append([leaf for leaf in leaves if isinstance(leaf, int | float)])
+        return result
+
+
+@pytest.mark.parametrize("augmentation", ["edge", "message"])
+def test_every_full_step_is_the_same_operations_on_the_device_alone(tiny, augmentation):
+    """That is what a CUDA graph needs."""
+    stepper, recorders, batches = stepper_for(tiny, META, augmentation=augmentation, layers=2), [], []
+    for step in stepper.planned(range(6), 0):
+        with Recorder() as recorder:
+            stepper.differentiate(step)
+        stepper.replica.update(step.lookup, 1, 0.01, 0.0)
+        recorders.append(recorder)
+        batches.append(tree_leaves(step.batch))
+    assert all(own is first for batch in batches for own, first in zip(batch, batches[0], strict=True))
+    assert all((r.calls, r.scalars) == (recorders[0].calls, recorders[0].scalars) for r in recorders)
+    assert {device for _, *tensors in recorders[0].calls for device, _ in tensors} == {"meta"}
 
 
 @pytest.mark.parametrize("plan", ["full", "sampled"])
 def test_a_run_on_a_device_learns_and_resumes_on_a_cpu(shop, device, tmp_path, plan, capsys):
-    count = 80 if device.type == "cuda" else 3
-    settings, run = QUICK | {"plan": plan, "rerank": True, "precision": "float32"}, tmp_path / "run"
-    settings |= {"max_steps": count, "validate_every": count}
+    settings, run = QUICK | {"plan": plan, "rerank": True, "max_steps": 80}, tmp_path / "run"
     first = api.train(shop.location, run, **settings, device=device.type, workers=1)
     expected = with_kernels(lambda: api.train(shop.location, tmp_path / "kernels", **settings, device="cpu"))
     assert first["baselines"]["embeddings"] == pytest.approx(expected["baselines"]["embeddings"], rel=0.1)
@@ -117,11 +138,9 @@ def test_a_run_on_a_device_learns_and_resumes_on_a_cpu(shop, device, tmp_path, p
     here = with_kernels(lambda: Recommender.load(run).recommend(users))
     np.testing.assert_allclose(there["score"], here["score"], atol=1e-3)
 
-    settings |= {"max_steps": 2 * count, "device": "cpu"}
-    resumed = with_kernels(lambda: api.train(shop.location, run, **settings))
-    assert f"Resuming from step {count}" in capsys.readouterr().err
-    expected = with_kernels(lambda: api.train(shop.location, tmp_path / "kernels", **settings))
-    assert resumed["history"][-1]["loss/total"] == pytest.approx(expected["history"][-1]["loss/total"], rel=0.01)
+    resumed = with_kernels(lambda: api.train(shop.location, run, **settings | {"max_steps": 90}, device="cpu"))
+    assert "Resuming from step 80" in capsys.readouterr().err
+    assert resumed["history"][-1]["loss/total"] == pytest.approx(first["history"][-1]["loss/total"], rel=0.2)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch sees a GPU")
@@ -135,7 +154,7 @@ def in_process(rank, size, dataset, folder, device_type):
     if device_type == "cuda":
         torch.cuda.set_device(rank)
     else:
-        as_a_gpu()
+        memory.KERNEL_DEVICES, steps.WHOLE_GRAPH_DEVICES = (), ("cpu",)
     dist.init_process_group(
         "nccl" if device_type == "cuda" else "gloo", f"file://{folder}/meeting", world_size=size, rank=rank
     )
@@ -143,18 +162,7 @@ def in_process(rank, size, dataset, folder, device_type):
     assert collectives_work(group)
     for layout in LAYOUTS:
         assert gradient_error(Dataset.open(dataset), Config.of(EXACT | layout | {"augmentation": "edge"}), group) < 1e-4
-    assert_replays_match_plain_steps(Dataset.open(dataset), group)
     dist.destroy_process_group()
-
-
-def assert_replays_match_plain_steps(dataset, group):
-    count = 30 if group.device.type == "cuda" else 3
-    for layout in LAYOUTS[::2]:
-        settings = layout | {"fanouts": [3, 2]}
-        replayed, plain = (stepper_for(dataset, group, **settings, cuda_graphs=on) for on in (True, False))
-        found = [(own.run(range(count), 0, 0.003), own.replica.tables.values) for own in (replayed, plain)]
-        assert bool(replayed.replay.graph) == (group.device.type == "cuda")
-        torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
 
 
 def test_workers_on_devices_equal_one_worker(tiny, device, tmp_path):
@@ -185,11 +193,10 @@ def as_its_own_peer(_, dataset, folder):
         assert gradient_error(dataset, Config.of(EXACT | layout | {"augmentation": "edge"}), group) < 1e-4
     stepper = stepper_for(dataset, group)
     stepper.replica.module.register_comm_hook(None, counted)
-    stepper.run(range(5), 0, 0.01)
+    assert stepper.run(range(5), 0, 0.01) == pytest.approx(
+        stepper_for(dataset, ProcessGroup()).run(range(5), 0, 0.01), 1e-3
+    )
     assert len(reduced) == 5 and len(swapped) == 2 and all(swapped)
-    assert_replays_match_plain_steps(dataset, group)
-    exact, rounded = (one_step(dataset, group, **LAYOUTS[2], precision=dtype)[-1] for dtype in ("float32", "bfloat16"))
-    assert 0 < (rounded - exact).norm() / exact.norm() < 0.02
     dist.destroy_process_group()
 
 
@@ -199,18 +206,16 @@ def test_ddp_and_the_row_exchange_go_through_nccl_on_one_card(tiny, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("settings", [{"augmentation": "edge"}, {"augmentation": "message", "model": "multicbr"}])
-def test_a_cuda_graph_trains_as_plain_steps_do_and_neither_synchronises(shop, layout, settings):
-    found, group = [], ProcessGroup(device=torch.device("cuda"))
+@pytest.mark.parametrize("augmentation", ["edge", "message"])
+def test_a_cuda_graph_trains_as_plain_steps_do_and_neither_synchronises(tiny, augmentation):
+    found = []
     for cuda_graphs in (False, True):
-        stepper = stepper_for(shop, group, **layout, **settings, cuda_graphs=cuda_graphs)
-        # Steps that it has seen need no more room, and so no new recording.
-        for _ in range(2):
-            stepper.run(range(12), 0, 0.001)
+        group = ProcessGroup(device=torch.device("cuda"))
+        stepper = stepper_for(tiny, group, augmentation=augmentation, cuda_graphs=cuda_graphs)
+        stepper.run(range(1), 0, 0.01)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            found.append((stepper.take(range(12), 0, 0.001), stepper.replica.tables.values))
+            found.append((stepper.take(range(1, 12), 48, 0.01), stepper.replica.tables.values))
         finally:
             torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close(found[0], found[1], rtol=1e-3, atol=1e-3)

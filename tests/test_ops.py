@@ -4,13 +4,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hclbr_dist.ops import gpu, topk, torch_topk, updates
-from hclbr_dist.ops.aggregate import aggregate, gather
-from hclbr_dist.ops.blocks import Block, Finish, Mask
+from hclbr_dist.ops import topk, torch_topk, updates
+from hclbr_dist.ops.aggregate import Finish, aggregate, gather
+from hclbr_dist.ops.blocks import Block, Mask
 from hclbr_dist.ops.csr import CSR, distinct
-from hclbr_dist.ops.gradients import on_this_thread
-from hclbr_dist.ops.memory import scratch, to_device
-from hclbr_dist.ops.similarity import exp_sums, pair_dots
+from hclbr_dist.ops.memory import scratch
+from hclbr_dist.ops.similarity import pair_dots
 
 seeds = st.integers(0, 2**31)
 
@@ -23,23 +22,7 @@ def random_lists(rng, rows, columns, most):
 
 @given(seeds, st.sampled_from([5, 64]), st.sampled_from([1, 2]))
 def test_aggregation_matches_a_dense_product(seed, width, threads):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        assert_aggregation_matches_a_dense_product(seed, width, "cpu")
-        assert torch.get_num_threads() == threads
-    finally:
-        torch.set_num_threads(before)
-
-
-@pytest.mark.parametrize("width", [1, 5, 64, 200, 1024])
-def test_aggregation_on_a_device_does_too(device, monkeypatch, width):
-    monkeypatch.setattr(gpu.aggregate, "MOST_PROGRAMS", 3)
-    assert_aggregation_matches_a_dense_product(0, width, device)
-
-
-def assert_aggregation_matches_a_dense_product(seed, width, device):
-    rng = np.random.default_rng(seed)
+    rng, before = np.random.default_rng(seed), torch.get_num_threads()
     lists = random_lists(rng, 150, 90, 60)
     block = Block(lists, rng.random(150, np.float32), rng.random(90, np.float32))
     dense = np.zeros((150, 90), np.float32)
@@ -47,28 +30,15 @@ def assert_aggregation_matches_a_dense_product(seed, width, device):
     dense = torch.from_numpy(dense * block.row_scale[:, None] * block.column_scale)
     source = torch.from_numpy(rng.standard_normal((90, width), np.float32)).requires_grad_()
     upstream = torch.from_numpy(rng.standard_normal((150, width), np.float32))
-    with on_this_thread():
-        (out := aggregate(block, source.to(device)).cpu()).backward(upstream)
+    torch.set_num_threads(threads)
+    try:
+        out = aggregate(block, source)
+        out.backward(upstream)
+        assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
     torch.testing.assert_close(out, dense @ source, rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(source.grad, dense.T @ upstream, rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize(("width", "counted"), [(5, 300), (64, 170), (200, 9)])
-def test_exp_sums_on_a_device_match_float64_and_leave_padding_out(device, width, counted):
-    torch.manual_seed(0)
-    matrices = [torch.nn.functional.normalize(torch.randn(320, width)).requires_grad_() for _ in range(2)]
-    rows, pulls, excluded = torch.randint(320, (2, 300)), torch.randn(2, counted), torch.rand(300, 300).triu(1) > 0.8
-    weights = (torch.arange(300) < counted) / counted
-    left, right, first, second, *rest = (tensor.to(device) for tensor in (*matrices, *rows, excluded, weights))
-    with on_this_thread():
-        sums = torch.stack(exp_sums(left, first, right, second, 0.25, torch.float32, *rest)).cpu()
-        found = sums[:, :counted], *torch.autograd.grad((sums[:, :counted] * pulls).sum(), matrices)
-    left, right = (matrix.double()[own[:counted]] for matrix, own in zip(matrices, rows, strict=True))
-    terms = (left @ right.T / 0.25).exp() * ~excluded[:counted, :counted]
-    exact = torch.stack([terms.sum(1), terms.sum(0)])
-    for ours, expected in zip(found, (exact, *torch.autograd.grad((exact * pulls).sum(), matrices)), strict=True):
-        assert (ours - expected).norm() <= 1e-5 * expected.norm()
-    assert sums.log().isfinite().all()
 
 
 def test_gradients_do_not_depend_on_the_number_of_threads():
@@ -122,7 +92,7 @@ def assert_adam_matches_torch(device):
     optimiser = torch.optim.Adam([expected], 0.01, weight_decay=0.1)
     for step in range(1, 6):
         expected.grad = torch.randn(50, 64, dtype=torch.float64)
-        updates.adam(table, expected.grad.float().to(device), moments, updates.pace_of(step, 0.01).to(device), 0.1)
+        updates.adam(table, expected.grad.float().to(device), moments, step, 0.01, 0.1)
         optimiser.step()
     torch.testing.assert_close(table.cpu(), expected.detach().float())
 
@@ -155,8 +125,8 @@ def assert_row_updates_follow_their_formula(device):
             expected[row] -= (
                 0.01 * summed / np.average(squares[row], weights=0.99 ** np.arange(len(squares[row]))) ** 0.5
             )
-        update = to_device(updates.RowUpdate.on(device, np.int32(rows), CSR.of(entries)), device)
-        update.apply(table, state, gradients.to(device), updates.pace_of(1, 0.01).to(device), 0.1, 0.5)
+        update = updates.RowUpdate.on(device, np.int32(rows), CSR.of(entries))
+        update.apply(table, state, gradients.to(device), 0.01, 0.1, 0.5)
     torch.testing.assert_close(table.double().cpu(), expected, rtol=1e-5, atol=1e-6)
 
 
@@ -180,7 +150,6 @@ def assert_top_k_matches_a_full_sort(seed, bundles, k, device):
         patch.setattr(topk, "SCORES_PER_TILE", 2048)
         patch.setattr(torch_topk, "SCORES_AT_ONCE", 40_000)
         patch.setattr(torch_topk, "GROUP", 8)
-        patch.setattr(torch_topk, "RUNS_FROM", rng.choice([0, 1000]))
         best, found = topk.top_k(left, right.to(device), k, known, allowed)
     for user, row in enumerate((left @ right.T).tolist()):
         scores = {bundle: score for bundle, score in enumerate(row) if allowed[bundle]}

@@ -42,13 +42,11 @@ def test_any_number_of_planners_trains_alike_on_one_shared_shard_and_a_dead_one_
     assert not any(process.is_running() for process in processes)
 
 
-@pytest.mark.gpu
-def test_planners_feed_a_gpu_what_one_thread_does(shop):
-    losses, group = [], ProcessGroup(device=torch.device("cuda"))
-    for planners in (1, 2):
-        with stepper_for(shop, group, **SAMPLED, planners=planners) as stepper:
-            losses.append(stepper.run(range(30), 0, 0.001))
-    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+def test_planners_leave_a_step_s_uploads_to_their_worker(shop):
+    with stepper_for(shop, ProcessGroup(device=torch.device("meta")), **SAMPLED, planners=2) as stepper:
+        step = next(stepper.planned(range(1), 0))
+        assert step.batch.user.is_meta and step.views[0][0].block.sums.columns.is_meta
+        assert stepper.take(range(3), 0, 0.01).is_meta
 
 
 def test_a_missing_dgl_is_named_with_its_remedy(monkeypatch):

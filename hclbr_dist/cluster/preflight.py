@@ -54,7 +54,7 @@ def gradient_error(dataset: Dataset, config: Config, group: ProcessGroup) -> flo
     found[0] = torch.tensor(np.mean(group.all_gather(float(found[0]))))
 
     lone = untrained(dataset, replace(config, plan="full", tables="replicated"), ProcessGroup())
-    batches = lone.batches.assemble(np.stack(group.all_gather(np.concatenate(step.drawn.picked_nodes()))))
+    batches = (lone.batches.assemble(*nodes) for nodes in group.all_gather(step.drawn.picked_nodes()))
     each = [_gradients(lone, lone.steps.of(batch, 0, 0)) for batch in batches]
     expected = [torch.stack(alike).mean(0) for alike in zip(*each, strict=True)]
     expected[1] = torch.cat([expected[1][stepper.replica.tables.ownership.nodes(kind)] for kind in KINDS])

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.distributed.tables import Lookup, Tables
-from hclbr_dist.ops.gradients import on_this_thread
 from hclbr_dist.ops.updates import adam
 
 
@@ -33,15 +32,14 @@ class Parameters:
     def differentiate(self, losses: Callable[[], Tensor]) -> Tensor:
         """Compute the gradient of the last of some losses, as a mean over the workers. Returns them all."""
         self.module.zero_grad()
-        with on_this_thread():
-            (found := self.module(losses))[-1].backward()
+        (found := self.module(losses))[-1].backward()
         return found.detach().clone()
 
-    def update(self, lookup: Lookup, pace: Tensor, decay: float) -> None:
-        self.tables.update(lookup, pace, decay)
+    def update(self, lookup: Lookup, step: int, rate: float, decay: float) -> None:
+        self.tables.update(lookup, step, rate, decay)
         for name, parameter in self._dense.named_parameters():
             if parameter.grad is not None:
-                adam(parameter.detach(), parameter.grad, self._moments[name], pace, decay)
+                adam(parameter.detach(), parameter.grad, self._moments[name], step, rate, decay)
 
     def dense_state(self, with_optimiser: bool) -> dict[str, Tensor]:
         moments = {f"{name}.moment{at}": m for name, both in self._moments.items() for at, m in enumerate(both, 1)}

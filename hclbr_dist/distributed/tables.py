@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from data_prep.dataset import KINDS
 from hclbr_dist.distributed.ownership import Ownership, Route
 from hclbr_dist.distributed.process_group import ProcessGroup
-from hclbr_dist.ops.aggregate import AnyBlock, aggregate_into, gather, picking
-from hclbr_dist.ops.blocks import Finish
+from hclbr_dist.ops.aggregate import AnyBlock, Finish, aggregate_into, gather, placed
+from hclbr_dist.ops.blocks import Block
 from hclbr_dist.ops.csr import CSR, distinct, key_of
 from hclbr_dist.ops.gradients import accumulating
 from hclbr_dist.ops.memory import scratch, upload, zeros
@@ -67,8 +67,8 @@ class Tables(nn.Module, ABC):
         """After the backward pass, the gradient of the workers' mean loss, for all of this worker's rows."""
 
     @abstractmethod
-    def update(self, lookup: Lookup, pace: Tensor, decay: float) -> None:
-        """Apply that gradient, at the `pace_of` its step."""
+    def update(self, lookup: Lookup, step: int, rate: float, decay: float) -> None:
+        """Apply that gradient. `step` counts from 1."""
 
 
 class ReplicatedTables(Tables):
@@ -89,13 +89,12 @@ class ReplicatedTables(Tables):
         assert self.weight.grad is not None
         return self.weight.grad
 
-    def update(self, lookup: Lookup, pace: Tensor, decay: float) -> None:
-        adam(self.values, self.gradient(lookup), list(self.state.values()), pace, decay)
+    def update(self, lookup: Lookup, step: int, rate: float, decay: float) -> None:
+        adam(self.values, self.gradient(lookup), list(self.state.values()), step, rate, decay)
 
 
 class _Exchange(NamedTuple):
-    # None for a lone worker, whose rows go nowhere.
-    route: Route | None
+    route: Route
     own_rows: AnyBlock
     update: RowUpdate
 
@@ -105,16 +104,14 @@ class ShardedTables(Tables):
 
     def __init__(self, counts: dict[str, int], width: int, group: ProcessGroup, in_transit: torch.dtype) -> None:
         super().__init__(Ownership(counts, group), width, {"row_moment": 2})
-        # On a CPU, narrow rows also spare the cache.
-        self._in_transit = in_transit if group.peers or self.device.type == "cpu" else torch.float32
-        self._gradients = torch.empty(0)
+        self._in_transit, self._gradients = in_transit, torch.empty(0)
 
     @staticmethod
     def locate(ownership: Ownership, nodes: list[np.ndarray], group: ProcessGroup) -> Lookup:
         wanted, positions = distinct(np.concatenate(nodes), ownership.node_count)
         route = Route(ownership, wanted, group)
         asked = ownership.rows_of(route.send(wanted))
-        touched, requests = asked, None
+        touched, requests = asked, Block.picking(np.arange(len(asked), dtype=np.int32)).csr
         if group.size > 1:
             positions, wanted = route.places[positions], wanted[route.order]
             # Each worker's rows come sorted, and a stable sort merges sorted runs.
@@ -122,28 +119,25 @@ class ShardedTables(Tables):
             starts = np.flatnonzero(np.diff(asked[order], prepend=-1, append=-1)).astype(np.int32)
             touched, requests = asked[order[starts[:-1]]], CSR.from_offsets(starts, order)
         update = RowUpdate.on(group.device, touched, requests)
-        exchange = _Exchange(route if group.peers else None, picking(asked, group.device), update)
+        exchange = _Exchange(route, placed(Block.picking(asked), group.device), update)
         return Lookup(np.split(positions, np.cumsum([len(part) for part in nodes[:-1]])), wanted, asked, exchange)
 
     def forward(self, lookup: Lookup, added: Tensor | None) -> Tensor:
-        route, own_rows, update = lookup.exchange
-        shape = route.buffer_rows if route else len(update.rows), self.values.shape[1], self.device, self._in_transit
+        route, own_rows, _ = lookup.exchange
+        shape = route.buffer_rows, self.values.shape[1], self.device, self._in_transit
         values, gradients = scratch(*shape), scratch(*shape)
-        rows, answers = route.sides(values) if route else (values, values)
-        gradient, self._gradients = route.sides(gradients) if route else (gradients, gradients)
+        (rows, answers), (gradient, self._gradients) = route.sides(values), route.sides(gradients)
         with torch.no_grad():
             aggregate_into(answers, own_rows, self.values, Finish(plus=added))
-        if route:
-            route.move_rows(values, to_owners=False)
+        route.move_rows(values, to_owners=False)
 
         def to_owners(total: Tensor) -> Tensor | None:
             gradient.copy_(total)
-            if route:
-                route.move_rows(gradients, to_owners=True)
+            route.move_rows(gradients, to_owners=True)
             return None if added is None else self._gradients
 
         # Autograd needs something to differentiate, even where nothing is added.
-        upstream = torch.empty(0, device=self.device, requires_grad=True) if added is None else added
+        upstream = torch.empty(0, requires_grad=True) if added is None else added
         return accumulating(_Fetched.apply(upstream, rows, to_owners), gradient.zero_())
 
     def gradient(self, lookup: Lookup) -> Tensor:
@@ -151,9 +145,9 @@ class ShardedTables(Tables):
         rows, share = upload(lookup.own_rows, self.device), 1 / self.ownership.group.size
         return torch.zeros_like(self.values).index_add_(0, rows, self._gradients.float() * share)
 
-    def update(self, lookup: Lookup, pace: Tensor, decay: float) -> None:
+    def update(self, lookup: Lookup, step: int, rate: float, decay: float) -> None:
         share = 1 / self.ownership.group.size
-        lookup.exchange.update.apply(self.values, self.state["row_moment"], self._gradients, pace, decay, share)
+        lookup.exchange.update.apply(self.values, self.state["row_moment"], self._gradients, rate, decay, share)
 
 
 class _Fetched(torch.autograd.Function):

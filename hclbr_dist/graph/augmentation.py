@@ -26,10 +26,8 @@ def drops_messages(config: Config, hop: Hop) -> bool:
 
 
 def message_mask(config: Config, hop: Hop, layer: int, nodes: np.ndarray, step: int) -> Mask:
-    if not drops_messages(config, hop):
-        return Mask()
     key = key_of(key_of(config.seed, step, layer), RELATIONS.index(undirected(hop.relations[0])))
-    return Mask.of(nodes, key, config.dropout)
+    return Mask.of(nodes, key, config.dropout) if drops_messages(config, hop) else Mask()
 
 
 def kept_share(config: Config, hop: Hop) -> float:

@@ -12,8 +12,8 @@ from hclbr_dist.distributed.ownership import Route
 from hclbr_dist.graph.shards import Shard
 from hclbr_dist.models.replica import Replica
 from hclbr_dist.models.views import Hop, View, through_hops
-from hclbr_dist.ops.aggregate import aggregate_into
-from hclbr_dist.ops.blocks import Block, Finish
+from hclbr_dist.ops.aggregate import Finish, aggregate_into
+from hclbr_dist.ops.blocks import Block
 from hclbr_dist.ops.csr import CSR, distinct
 from hclbr_dist.ops.memory import take, upload, zeros
 

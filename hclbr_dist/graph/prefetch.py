@@ -12,7 +12,7 @@ import threading
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import count
@@ -25,6 +25,7 @@ from hclbr_dist.distributed.process_group import COLLECTIVE_SECONDS, ProcessGrou
 from hclbr_dist.graph.batches import Batches
 from hclbr_dist.graph.dgl_import import import_dgl, planning_thread
 from hclbr_dist.graph.steps import Step, Steps
+from hclbr_dist.ops.memory import keep_on_host
 from hclbr_dist.ops.shared_memory import Slot, dumps_for_child, nameless_file
 
 STEPS_AHEAD = 2
@@ -40,11 +41,7 @@ class Planning:
     pair_count: int
 
     def __call__(self, step: int, pairs_seen: int) -> Step:
-        return next(self.several([(step, pairs_seen)]))
-
-    def several(self, requests: Sequence[tuple[int, int]]) -> Iterator[Step]:
-        for (step, pairs_seen), drawn in zip(requests, self.batches.draw(requests), strict=True):
-            yield self.steps.of(drawn, step, pairs_seen // self.pair_count)
+        return self.steps.of(self.batches.draw(step, pairs_seen), step, pairs_seen // self.pair_count)
 
     def requests(self, first: int, pairs_seen: int) -> Iterator[tuple[int, int]]:
         return zip(count(first), count(pairs_seen, self.pairs_per_step))
@@ -155,6 +152,7 @@ def serve() -> None:
     """A planner process."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     connection, slots = Connection(int(sys.argv[1])), [Slot(int(descriptor)) for descriptor in sys.argv[2:]]
+    keep_on_host()
     import_dgl()
     rendezvous, name, setup = connection.recv()
     planning, group = pickle.loads(setup)
@@ -165,6 +163,6 @@ def serve() -> None:
     def answer() -> None:
         while True:
             request, slot = connection.recv()
-            connection.send(slots[slot].write(planning(*request)))
+            connection.send(slots[slot].write(planning(*request), group.device))
 
     planning_thread().submit(answer).result()

@@ -1,6 +1,6 @@
-"""A training step as the host prepares it: planned for its batch, or for a device that holds the whole graphs."""
+"""A training step on its device: planned for its batch alone, or over whole graphs that stay there."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.distributed.tables import Lookup
 from hclbr_dist.graph import augmentation
+from hclbr_dist.graph.augmentation import EdgeDropout
 from hclbr_dist.graph.batches import Drawn
 from hclbr_dist.graph.planner import Planner
 from hclbr_dist.graph.shards import Shard
@@ -17,24 +18,21 @@ from hclbr_dist.models.content import Content
 from hclbr_dist.models.losses import Batch, Members
 from hclbr_dist.models.replica import Replica
 from hclbr_dist.models.views import Layer
-from hclbr_dist.ops.aggregate import form_for
-from hclbr_dist.ops.csr import threshold_of
-from hclbr_dist.ops.edges import DeviceBlock, ResidentBlock, keys_of
+from hclbr_dist.ops.aggregate import placed
+from hclbr_dist.ops.blocks import ResidentBlock, TorchBlock
+from hclbr_dist.ops.memory import upload
 
-# These get batches of one size, and plan the full plan's steps themselves, since the host could not keep up.
-ACCELERATORS: tuple[str, ...] = ("cuda",)
+# Here launches and copies cost more than the rows that a batch does not need.
+WHOLE_GRAPH_DEVICES: tuple[str, ...] = ("cuda", "meta")
 
 
 class Step(NamedTuple):
-    """Its tensors are on the host, until it is taken."""
-
     drawn: Drawn
     batch: Batch
-    # What `Steps.layers` makes each view's layers from.
-    views: Any
+    # The layers of each view.
+    views: list[list[Layer]]
     lookup: Lookup
-    # Of the lookup's own rows, unless those are all the rows.
-    content: Content | None = None
+    content: Content | None
 
 
 class Steps:
@@ -42,71 +40,49 @@ class Steps:
         self._attributes, self._config, self._device = replica.attributes, config, group.device
         self._planner = Planner(shard, replica, config, group)
         self._nodes = np.arange(shard.ownership.node_count * (config.tables == "replicated"), dtype=np.int32)
-        self.all_content = replica.content(self._nodes) if len(self._nodes) else None
+        self._all_content = replica.content(self._nodes) if len(self._nodes) else None
 
     def of(self, drawn: Drawn, step: int, epoch: int) -> Step:
-        device, content = self._device, None
+        device = self._device
         planned, lookup = self._planner.plan(drawn.nodes, step, augmentation.edge_dropout(self._config, epoch))
-        views = [[Layer(form_for(b, device), torch.from_numpy(at), hop, n) for b, at, hop, n in own] for own in planned]
+        views = [[Layer(placed(b, device), upload(at, device), hop, n) for b, at, hop, n in own] for own in planned]
+        content = self._all_content
         if self._attributes and lookup.own_rows is not None:
             content = self._attributes.take(lookup.own_rows, device)
-        return Step(drawn, self._batch(drawn), views, lookup, content)
-
-    def layers(self, views: Any) -> list[list[Layer]]:
-        """From a step's `views`, once those are on the device."""
-        return views
-
-    def _batch(self, drawn: Drawn) -> Batch:
-        user, positive, negative, shared, chosen, *rows = map(torch.from_numpy, drawn[1:8])
-        if self._device.type in ACCELERATORS:
-            users, positives = map(Members, rows, map(torch.from_numpy, drawn.weights))
-        else:
-            users, positives = (Members(own[:count]) for own, count in zip(rows, drawn.counts, strict=True))
-            chosen = chosen[: len(users.rows)]
-        return Batch(user, positive, negative, shared, chosen, users, positives)
-
-
-class _Wanted(NamedTuple):
-    nodes: Tensor
-    # Edge dropout's key and threshold.
-    dropout: Tensor | None
-    # For each layer of each view.
-    mask_keys: list[list[Tensor | None]]
+        *pairs, users, positives = (upload(array, device) for array in drawn[1:])
+        return Step(drawn, Batch._make([*pairs, Members(users), Members(positives)]), views, lookup, content)
 
 
 class WholeGraphSteps(Steps):
-    """Every layer is planned once, for all nodes. The device then picks out the edges that a batch needs."""
+    """One step, planned for every node and refilled in place. No shape or address changes, as a CUDA graph needs."""
 
     def __init__(self, shard: Shard, replica: Replica, config: Config, group: ProcessGroup) -> None:
         super().__init__(shard, replica, config, group)
-        planned, lookup = self._planner.plan(self._nodes, 0, None)
-        self._lookup = lookup._replace(positions=[])
-        self._views = [[Layer(ResidentBlock(b, self._device), None, hop, n) for b, _, hop, n in own] for own in planned]
+        planned, self._lookup = self._planner.plan(self._nodes, 0, None)
+        self._views = [[(layer, ResidentBlock(layer.block, self._device)) for layer in own] for own in planned]
+        self._dropout: EdgeDropout | None = None
+        self._buffers: list[Tensor] = []
 
     def of(self, drawn: Drawn, step: int, epoch: int) -> Step:
+        """It holds only until the next is asked for."""
         config, dropout = self._config, augmentation.edge_dropout(self._config, epoch)
-        keys = [
-            [keys_of(augmentation.message_mask(config, layer.hop, layer.number, self._nodes, step)) for layer in view]
-            for view in self._views
-        ]
-        dropping = torch.from_numpy(np.array([dropout.key, threshold_of(dropout.rate)])) if dropout else None
-        return Step(drawn, self._batch(drawn), _Wanted(torch.from_numpy(drawn.nodes), dropping, keys), self._lookup)
+        for layer, resident in (both for view in self._views for both in view):
+            if dropout and dropout != self._dropout:
+                resident.keep_edges(layer.block.csr.kept_edges(self._nodes, *dropout))
+            if augmentation.drops_messages(config, layer.hop):
+                resident.set_mask(augmentation.message_mask(config, layer.hop, layer.number, self._nodes, step))
+        self._dropout = dropout
 
-    def layers(self, views: _Wanted) -> list[list[Layer]]:
-        in_batch = views.nodes.new_zeros(len(self._nodes), dtype=torch.int8).index_fill_(0, views.nodes.long(), 1)
-        found = []
-        for view, mask_keys in zip(self._views, views.mask_keys, strict=True):
-            layers, live = [Layer(DeviceBlock(picks=views.nodes))], in_batch
-            for at, layer in reversed(list(enumerate(view))):
-                # A layer's rows are needed of the one below as well, for the sum over the layers.
-                read = live.clone() if at else None
-                layers.insert(0, layer._replace(block=layer.block.part(live, read, views.dropout, mask_keys[at])))
-                live = live if read is None else read
-            found.append(layers)
-        return found
+        arrays = [upload(array, self._device) for array in drawn.padded()]
+        self._buffers = self._buffers or [torch.empty_like(array) for array in arrays]
+        nodes, *pairs, users, positives, user_weights, positive_weights = map(Tensor.copy_, self._buffers, arrays)
+        batch = Batch._make([*pairs, Members(users, user_weights), Members(positives, positive_weights)])
+        last = Layer(TorchBlock(picks=nodes))
+        views = [[*(at._replace(block=own.block, wanted=None) for at, own in view), last] for view in self._views]
+        return Step(drawn, batch, views, self._lookup, self._all_content)
 
 
 def steps_for(shard: Shard, replica: Replica, config: Config, group: ProcessGroup) -> Steps:
     if config.plan == "sampled":
         return Steps(shard, replica, config, group.with_own_group())
-    return (WholeGraphSteps if group.device.type in ACCELERATORS else Steps)(shard, replica, config, group)
+    return (WholeGraphSteps if group.device.type in WHOLE_GRAPH_DEVICES else Steps)(shard, replica, config, group)

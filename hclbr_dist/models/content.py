@@ -14,10 +14,10 @@ from hclbr_common.sets import among
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.ownership import Ownership
 from hclbr_dist.models.vocabulary import Vocabulary
-from hclbr_dist.ops.aggregate import AnyBlock, aggregate, form_for
+from hclbr_dist.ops.aggregate import AnyBlock, aggregate, placed
 from hclbr_dist.ops.blocks import Block
 from hclbr_dist.ops.csr import CSR
-from hclbr_dist.ops.memory import to_device
+from hclbr_dist.ops.memory import upload
 from hclbr_dist.ops.shared_memory import shared_copy
 
 # Sets how fast the layer learns beside the nodes' own rows.
@@ -25,7 +25,7 @@ INPUT_SCALE = 0.5
 
 
 class Content(NamedTuple):
-    """The encoder's input for some nodes."""
+    """The encoder's input for some nodes, on its device."""
 
     tokens: AnyBlock
     # By kind, which of the nodes have a vector, and those vectors.
@@ -66,13 +66,12 @@ class Attributes:
         self._vectors = {kind: tuple(map(shared_copy, own)) for kind, own in self._vectors.items()}
 
     def take(self, rows: np.ndarray, device: torch.device) -> Content:
-        """In the form that a device runs, still on the host."""
         tokens, vectors = self._tokens.take(rows).packed(), {}
         for kind, (holders, matrix) in self._vectors.items():
             at = np.flatnonzero(among(rows, holders))
-            vectors[kind] = torch.from_numpy(at), torch.from_numpy(matrix[np.searchsorted(holders, rows[at])])
+            vectors[kind] = upload(at, device), upload(matrix[np.searchsorted(holders, rows[at])], device).float()
         scale = INPUT_SCALE / np.sqrt(np.maximum(tokens.lengths, 1), dtype=np.float32)
-        return Content(form_for(Block(tokens, scale), device), vectors)
+        return Content(placed(Block(tokens, scale), device), vectors)
 
 
 def attributes_of(dataset: Dataset, kind: str, numbers: np.ndarray) -> pa.RecordBatch:
@@ -106,14 +105,13 @@ class ContentEncoder(nn.Module):
     def forward(self, content: Content) -> Tensor:
         encoded = aggregate(content.tokens, self.tokens)
         for kind, (rows, vectors) in content.vectors.items():
-            encoded = encoded.index_add(0, rows, vectors.float() @ self.vectors[kind], alpha=INPUT_SCALE)
+            encoded = encoded.index_add(0, rows, vectors @ self.vectors[kind], alpha=INPUT_SCALE)
         return encoded
 
     @torch.no_grad()
     def of_rows(self, kind: str, attributes: pa.RecordBatch) -> Tensor:
-        rows, device = np.arange(len(attributes)), self.tokens.device
-        content = Attributes(self.vocabulary, len(rows), [(kind, rows, attributes)]).take(rows, device)
-        return self(to_device(content, device))
+        rows = np.arange(len(attributes))
+        return self(Attributes(self.vocabulary, len(rows), [(kind, rows, attributes)]).take(rows, self.tokens.device))
 
     @torch.no_grad()
     def inherit(self, earlier: "ContentEncoder") -> None:

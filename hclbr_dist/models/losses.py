@@ -13,13 +13,13 @@ MOST_CONTRASTED = 2048
 
 
 class Members(NamedTuple):
-    """Distinct nodes that a loss averages over. Where they are padded, `weights` add up to 1 and padding has 0."""
+    """Distinct nodes that a loss averages over. Where they are padded to a fixed length, padding weighs 0."""
 
     rows: Tensor
     weights: Tensor | None = None
 
     def mean(self, values: Tensor) -> Tensor:
-        return values.mean() if self.weights is None else values @ self.weights
+        return values.mean() if self.weights is None else values @ self.weights / self.weights.sum()
 
     def groups(self, most: int) -> list["Members"]:
         """Dealt out in turn, so that each group has its share of the padding."""
@@ -51,7 +51,6 @@ def info_nce(first: Tensor, second: Tensor, nodes: Members, temperature: float, 
     groups = nodes.groups(MOST_CONTRASTED)
     sums = [exp_sums(first, rows, second, rows, temperature, dtype, weights=weights) for rows, weights in groups]
     if len(groups) == 1:
-        # It spares a GPU the copies.
         return [nodes.mean(one_way.log()) - agreement for one_way in sums[0]]
     weights = [own for _, own in groups if own is not None]
     regrouped = Members(nodes.rows, torch.cat(weights) if weights else None)

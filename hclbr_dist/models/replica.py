@@ -12,7 +12,7 @@ from hclbr_dist.distributed.tables import ReplicatedTables, ShardedTables
 from hclbr_dist.models.base import build_model
 from hclbr_dist.models.content import Attributes, Content
 from hclbr_dist.models.vocabulary import Vocabulary
-from hclbr_dist.ops.memory import take, to_device, upload
+from hclbr_dist.ops.memory import take, upload
 
 ROWS_AT_ONCE = 1 << 18
 
@@ -27,8 +27,7 @@ class Replica(Parameters):
         self.attributes = Attributes.of_tables(vocabulary, dataset, tables.ownership) if vocabulary else None
 
     def content(self, rows: np.ndarray) -> Content | None:
-        device = self.tables.device
-        return to_device(self.attributes.take(rows, device), device) if self.attributes else None
+        return self.attributes.take(rows, self.tables.device) if self.attributes else None
 
     def encode(self, content: Content | None) -> Tensor | None:
         return self.model.encoder(content) if self.model.encoder and content else None

@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from data_prep.dataset import ends, reverse
-from hclbr_dist.ops.aggregate import aggregate, aggregate_into, gather
-from hclbr_dist.ops.blocks import UNSCALED, Block, Finish
+from hclbr_dist.ops.aggregate import Finish, aggregate, aggregate_into, gather
+from hclbr_dist.ops.blocks import UNSCALED, Block
 
 
 class Hop(NamedTuple):
@@ -51,7 +51,7 @@ class Layer(NamedTuple):
     """One layer of a hop, planned for the nodes that a step needs. Without a hop, its block only picks rows."""
 
     block: Any
-    # Where the nodes that the hop must give are among this layer's input rows: an array while it is being planned.
+    # Where the nodes that the hop must give are among this layer's input rows: an array, until it is on the device.
     wanted: Any = None
     hop: Hop = Hop()
     number: int = 1

@@ -1,48 +1,58 @@
 """Sparse matrix products, fused with message dropout, normalisation and a sum."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hclbr_dist.ops import aggregate_kernels as kernels
-from hclbr_dist.ops import gpu
-from hclbr_dist.ops.blocks import Block, Finish
-from hclbr_dist.ops.edges import DeviceBlock
+from hclbr_dist.ops.blocks import Block, TorchBlock
 from hclbr_dist.ops.gradients import Gradient, accumulating
 from hclbr_dist.ops.lanes import records
-from hclbr_dist.ops.memory import scratch, to_device, upload, uses_numba, zeros
+from hclbr_dist.ops.memory import has_kernels, scratch, take, upload, zeros
 
-# A device holds these rows' edges and sums beside the output.
-DEVICE_ROWS_AT_ONCE = 1 << 18
-AnyBlock = Block | DeviceBlock
+# The torch form holds several copies of its output.
+TORCH_ROWS_AT_ONCE = 1 << 18
+AnyBlock = Block | TorchBlock
+
+
+class Finish(NamedTuple):
+    """What follows a product: plus[plus_rows] + weight * normalize(product). A row of zeros is not normalised."""
+
+    normalize: bool = False
+    weight: float = 1.0
+    plus: Tensor | None = None
+    # Distinct; all of them by default.
+    plus_rows: Tensor | None = None
+
+
 PLAIN = Finish()
 
 
-def form_for(block: Block, device: torch.device) -> AnyBlock:
-    """The block in the form that a device runs, still on the host."""
-    return block if uses_numba(device) else DeviceBlock.of(block)
-
-
-def picking(rows: np.ndarray, device: torch.device) -> AnyBlock:
-    """The same for a block that only picks rows."""
-    return Block.picking(rows) if uses_numba(device) else DeviceBlock(picks=torch.from_numpy(rows))
+def placed(block: Block, device: torch.device) -> AnyBlock:
+    """The block in the form that runs on a device. Any copying starts now, ahead of its use."""
+    return block if has_kernels(device) else TorchBlock.of(block, device)
 
 
 def aggregate(block: AnyBlock, source: Tensor, finish: Finish = PLAIN) -> Tensor:
     """finish(block @ source)."""
-    if isinstance(block, Block):
-        block = to_device(form_for(block, source.device), source.device)
-    plus = None if finish.plus is None else accumulating(finish.plus)
-    function = _Aggregate if isinstance(block, Block) else _DeviceAggregate
-    return function.apply(accumulating(source), plus, block, finish)
+    if isinstance(block, Block) and has_kernels(source.device):
+        plus = None if finish.plus is None else accumulating(finish.plus)
+        return _Aggregate.apply(accumulating(source), plus, block, finish)
+    out = (TorchBlock.of(block, source.device) if isinstance(block, Block) else block).times(source)
+    if finish.normalize:
+        norms = torch.linalg.vector_norm(out, dim=1, keepdim=True)
+        out = out * ((norms > kernels.SMALLEST_NORM) / norms.clamp(min=kernels.SMALLEST_NORM))
+    if finish.plus is None:
+        return out if finish.weight == 1 else out * finish.weight
+    return take(finish.plus, finish.plus_rows).add(out, alpha=finish.weight)
 
 
 def gather(matrix: Tensor, rows: Tensor | None = None, finish: Finish = PLAIN) -> Tensor:
     """finish(matrix[rows])."""
-    if not uses_numba(matrix.device):
-        return aggregate(DeviceBlock(picks=rows), matrix, finish)
+    if not has_kernels(matrix.device):
+        return aggregate(TorchBlock(picks=rows), matrix, finish)
     return aggregate(Block.picking(np.arange(len(matrix)) if rows is None else rows.numpy()), matrix, finish)
 
 
@@ -52,16 +62,16 @@ def unit_rows(matrix: Tensor) -> Tensor:
 
 def aggregate_into(out: Tensor, block: AnyBlock, source: Tensor, finish: Finish = PLAIN, first_column: int = 0) -> None:
     """`aggregate` with no gradient. `source` starts at `first_column`, and a row of `out` may be its own source."""
-    if isinstance(block, DeviceBlock):
-        gpu.aggregate.forward(block, source, finish, out)
-    elif uses_numba(source.device):
+    if isinstance(block, TorchBlock):
+        out.copy_(aggregate(block, source, finish))
+    elif has_kernels(source.device):
         _forward(out, block, source, finish, first_column)
     else:
-        for first in range(0, len(out), DEVICE_ROWS_AT_ONCE):
-            rows = np.arange(first, stop := min(first + DEVICE_ROWS_AT_ONCE, len(out)))
-            plus_rows = upload(rows, out.device) if finish.plus_rows is None else finish.plus_rows[first:stop]
-            some = to_device(DeviceBlock.of(block.take(rows), first_column), out.device)
-            gpu.aggregate.forward(some, source, finish._replace(plus_rows=plus_rows), out[first:stop])
+        for first in range(0, len(out), TORCH_ROWS_AT_ONCE):
+            rows = np.arange(first, min(first + TORCH_ROWS_AT_ONCE, len(out)))
+            at = upload(rows, out.device)
+            some = finish._replace(plus_rows=at if finish.plus_rows is None else finish.plus_rows[at])
+            out[at] = aggregate(TorchBlock.of(block.take(rows), out.device, first_column), source, some)
 
 
 def _plus_rows(finish: Finish, count: int) -> np.ndarray:
@@ -97,20 +107,4 @@ class _Aggregate(torch.autograd.Function):
         finishing = inverse_norms, weight, records(out), plus_rows, *map(records, added)
         kernels.through_rows(gradient, block.row_scale, *block.mask, *finishing)
         kernels.scatter(*block.csr, block.column_scale, gradient, records(Gradient.of(source).buffer()))
-        return (None,) * 4
-
-
-class _DeviceAggregate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, source: Tensor, plus: Tensor | None, block: DeviceBlock, finish: Finish) -> Tensor:
-        out, inverse_norms = gpu.aggregate.forward(block, source, finish)
-        ctx.gradient, ctx.kept = Gradient(out), (block, finish, out.detach(), inverse_norms)
-        ctx.gradients = [own if own is None else Gradient.of(own) for own in (source, plus)]
-        ctx.set_materialize_grads(False)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, from_autograd: Tensor | None) -> tuple[None, ...]:
-        gradients = ctx.gradient.finish(from_autograd), *(own and own.buffer() for own in ctx.gradients)
-        gpu.aggregate.backward(*ctx.kept, *gradients)
         return (None,) * 4

@@ -42,8 +42,7 @@ def threaded(function: Callable[..., None]) -> Callable[..., None]:
     parallel = kernel(loop, parallel=True)
 
     def run(*arguments: Any, most_threads: int = 1 << 30) -> None:
-        # A planner asks for one thread, and must leave the thread counts alone.
-        threads = min(thread_count(), most_threads) if most_threads > 1 else 1
+        threads = min(thread_count(), most_threads)
         # One thread runs without OpenMP, so that a forked process can serve.
         return parallel(arguments, threads) if threads > 1 else body(*arguments, 0, 1)
 

@@ -1,6 +1,6 @@
 """Gradients that are added up in place.
 
-Autograd would give each use of a large matrix a fresh, mostly zero gradient and then sum those. The kernels
+Autograd would give each use of a large matrix a fresh, mostly zero gradient and then sum those. The CPU kernels
 instead add into one buffer, kept on the autograd node that made the matrix, whose backward step picks it up.
 """
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hclbr_dist.ops.memory import scratch, uses_numba
+from hclbr_dist.ops.memory import has_kernels, scratch
 
 
 class Gradient:
@@ -50,26 +50,7 @@ class _Accumulate(torch.autograd.Function):
 
 def accumulating(matrix: Tensor, zeroed: Tensor | None = None) -> Tensor:
     """The same matrix, ready for many operations to read. Their gradients may be added up in a `zeroed` buffer."""
-    if not uses_numba(matrix.device) and matrix.dtype != torch.float32:
-        # Atomic additions in bfloat16 would be slow, and would lose a hub's small terms.
-        matrix, zeroed = matrix.float(), None
+    if not has_kernels(matrix.device):
+        return matrix.float()
     is_ready = hasattr(matrix.grad_fn, "gradient") or not matrix.requires_grad
     return matrix if is_ready else _Accumulate.apply(matrix, zeroed)
-
-
-def on_this_thread() -> Any:
-    """For a backward pass on a GPU, whose steps autograd would share between two threads that race for a buffer."""
-    return torch.autograd.set_multithreading_enabled(False)
-
-
-class WithGradient(torch.autograd.Function):
-    """Losses whose last one's gradient for some rows is already known. That may have more rows, as padding."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, losses: Tensor, gradient: Tensor) -> Tensor:
-        ctx.known = gradient[: len(rows)]
-        return losses.clone()
-
-    @staticmethod
-    def backward(ctx: Any, from_autograd: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.known * from_autograd[-1], None, None

@@ -167,7 +167,7 @@ def power_of_two(_: Any, lanes: Any) -> Any:
     return lanes(lanes), emit
 
 
-# The multipliers and shifts of a 32-bit mixer, shared with the GPU form of message dropout.
+# The multipliers and shifts of a 32-bit mixer, shared with the torch form of message dropout.
 LANE_MIXER = ((16, 0x21F0AAAD), (15, 0x735A2D97))
 LANE_STEP = 0x3C6EF35F
 

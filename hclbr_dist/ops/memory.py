@@ -1,26 +1,25 @@
 """Where matrices live, and which form of an operation runs there."""
 
 import math
+import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 CACHE_LINE = 64
-NUMBA_DEVICES: tuple[str, ...] = ("cpu",)
+KERNEL_DEVICES: tuple[str, ...] = ("cpu",)
 # Buffers come in sizes that grow by this factor, so that a step's fit those that the last one has freed.
 GROWTH = 1.2
 _idle_buffers: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+_on_host = threading.Event()
 
 
-def uses_numba(device: torch.device) -> bool:
-    """Whether operations on this device run as Numba kernels, rather than as Triton's."""
-    return device.type in NUMBA_DEVICES
+def has_kernels(device: torch.device) -> bool:
+    """Whether operations on this device run as Numba kernels, rather than as plain torch."""
+    return device.type in KERNEL_DEVICES
 
 
 def gpu_problem() -> str:
@@ -43,14 +42,14 @@ def _matrix(raw: np.ndarray, rows: int, width: int, dtype: torch.dtype) -> Tenso
 
 
 def zeros(rows: int, width: int, device: torch.device) -> Tensor:
-    if not uses_numba(device):
+    if not has_kernels(device):
         return torch.zeros(rows, width, device=device)
     return _matrix(_aligned_bytes(4 * rows * width), rows, width, torch.float32)
 
 
 def scratch(rows: int, width: int, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
     """An unfilled matrix for one training step. On a CPU its memory is reused, so no page is faulted in twice."""
-    if not uses_numba(device):
+    if not has_kernels(device):
         return torch.empty(rows, width, dtype=dtype, device=device)
     size = math.ceil(GROWTH ** math.ceil(math.log(rows * width * dtype.itemsize + 1, GROWTH)))
     try:
@@ -66,38 +65,21 @@ def release_scratch() -> None:
     _idle_buffers.clear()
 
 
-def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+def keep_on_host() -> None:
+    """For a process that plans steps for another one, which will do the uploading."""
+    _on_host.set()
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Start a copy to the device. From pinned memory, it does not wait for the work that is queued there."""
-    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.ascontiguousarray(values))
-    if device.type != "cuda" or not tensor.is_cpu:
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    if _on_host.is_set():
+        return tensor
+    if device.type != "cuda":
         return tensor.to(device)
     # A new thread's current device is the first, which may be another worker's.
     with torch.cuda.device(device):
         return tensor.pin_memory().to(device, non_blocking=True)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """Those in nested tuples, lists and dicts."""
-    found = []
-    for part in value.values() if isinstance(value, dict) else value:
-        if isinstance(part, tuple | list | dict):
-            found += tensors_in(part)
-        elif type(part) is Tensor:
-            found.append(part)
-    return found
-
-
-def with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """A copy in which those tensors have been changed, in the same order."""
-    if isinstance(value, dict):
-        return {key: with_tensors(part, change) for key, part in value.items()}
-    if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))([with_tensors(part, change) for part in value])
-    return change(value) if type(value) is Tensor else value
-
-
-def to_device[T](value: T, device: torch.device) -> T:
-    return value if device.type == "cpu" else with_tensors(value, partial(upload, device=device))
 
 
 def take(matrix: Tensor, rows: Tensor | None) -> Tensor:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hclbr_dist.ops.memory import CACHE_LINE
+from hclbr_dist.ops.memory import CACHE_LINE, upload
 
 HUGE_PAGE, MADV_COLLAPSE, MFD_CLOEXEC = 2 << 20, 25, 1
 
@@ -101,12 +101,12 @@ class Slot:
             self._memory = memoryview(mmap.mmap(self.descriptor, 0))
         return self._memory
 
-    def write(self, value: Any) -> tuple[bytes, list[tuple[int, int]]]:
-        """Returns what `read` needs."""
+    def write(self, value: Any, device: torch.device) -> tuple[bytes, list[tuple[int, int]]]:
+        """Returns what `read` needs. The value's tensors will be read onto `device`."""
 
         class Pickler(pickle.Pickler):
             def reducer_override(self, part: Any) -> Any:
-                return (torch.from_numpy, (part.numpy(),)) if isinstance(part, torch.Tensor) else NotImplemented
+                return (upload, (part.numpy(), device)) if isinstance(part, torch.Tensor) else NotImplemented
 
         buffers: list[pickle.PickleBuffer] = []
         Pickler(stream := io.BytesIO(), 5, buffer_callback=buffers.append).dump(value)

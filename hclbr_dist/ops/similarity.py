@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from hclbr_common.compiling import kernel
-from hclbr_dist.ops import gpu
 from hclbr_dist.ops.compiling import thread_count, threaded
 from hclbr_dist.ops.gradients import Gradient, accumulating
 from hclbr_dist.ops.lanes import load, power_of_two, records, store, total, zeros
-from hclbr_dist.ops.memory import scratch, uses_numba
+from hclbr_dist.ops.memory import has_kernels, scratch, take
 
 # Products are padded to a multiple of this: oneDNN compiles a kernel for every new shape.
 TILE = 64
@@ -26,8 +25,8 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 def pair_dots(left: Tensor, first: Tensor, right: Tensor, second: Tensor) -> Tensor:
     """left[i] · right[j] for each i in `first` and the j beside it in `second`."""
-    if not uses_numba(left.device):
-        return gpu.similarity.PairDots.apply(accumulating(left), accumulating(right), first, second)
+    if not has_kernels(left.device):
+        return (take(left, first) * take(right, second)).sum(1)
     return _PairDots.apply(accumulating(left), accumulating(right), first.numpy(), second.numpy())
 
 
@@ -44,13 +43,14 @@ def exp_sums(
     """The row and column sums of exp(left[first] @ right[second].T / temperature), less the `excluded` entries.
 
     Rows have at most unit length, so nothing overflows. The products are taken in `dtype`. In a square matrix,
-    a GPU leaves out of the sums those rows and columns whose `weights` are 0.
+    rows and columns may count with `weights`.
     """
-    left, right = accumulating(left), accumulating(right)
-    if not uses_numba(left.device):
-        return gpu.similarity.ExpSums.apply(left, right, (first, second), temperature, dtype, excluded, weights)
-    assert weights is None
-    return _ExpSums.apply(left, right, (first.numpy(), second.numpy()), temperature, dtype, excluded)
+    if has_kernels(left.device) and weights is None:
+        rows = first.numpy(), second.numpy()
+        return _ExpSums.apply(accumulating(left), accumulating(right), rows, temperature, dtype, excluded)
+    logits = ((take(left, first) / temperature).to(dtype) @ take(right, second).to(dtype).T).to(left.dtype)
+    terms = (logits if excluded is None else logits.masked_fill(excluded, -math.inf)).exp()
+    return (terms.sum(1), terms.sum(0)) if weights is None else (terms @ weights, weights @ terms)
 
 
 class _PairDots(torch.autograd.Function):

@@ -9,7 +9,7 @@ from hclbr_common.sets import among
 from hclbr_dist.ops.compiling import threaded
 from hclbr_dist.ops.csr import CSR, contains
 from hclbr_dist.ops.lanes import largest, load, records
-from hclbr_dist.ops.memory import uses_numba
+from hclbr_dist.ops.memory import has_kernels
 from hclbr_dist.ops.torch_topk import top_rows
 
 NOTHING = -1
@@ -36,7 +36,7 @@ def top_k(users: Tensor, bundles: Tensor, k: int, known: CSR, allowed: np.ndarra
 
     Places that cannot be filled hold NOTHING. The work is done on the device that holds `bundles`.
     """
-    if not uses_numba(bundles.device) and len(users) and len(bundles):
+    if not has_kernels(bundles.device) and len(users) and len(bundles):
         rows, scores = (found.cpu().numpy() for found in top_rows(users, bundles, k, known, allowed))
         return np.where(scores > -np.inf, rows, NOTHING).astype(np.int32), scores
     numbers = np.arange(len(bundles), dtype=np.int32)

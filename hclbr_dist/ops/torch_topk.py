@@ -7,17 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hclbr_common.sets import sorted_set
-from hclbr_dist.ops import gpu
-from hclbr_dist.ops.csr import CSR
+from hclbr_dist.ops.csr import CSR, offsets_of
 from hclbr_dist.ops.memory import upload
-from hclbr_dist.ops.similarity import pair_dots
 
 SCORES_AT_ONCE, GROUP = 1 << 28, 128
-# With this many bundles for each place in a list, it is quicker to find the best runs first and score only those.
-RUNS_FROM, RUN = 2048, 32
-# Users, and a bundle for each.
-Pairs = tuple[Tensor, Tensor]
 
 
 def _best(scores: Tensor, places: Tensor, k: int) -> Tensor:
@@ -41,44 +34,24 @@ def _top_of_tile(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return places.gather(1, best), candidates.gather(1, best)
 
 
-def _top_of_all(users: Tensor, bundles: Tensor, k: int, known: Pairs, barred: Tensor) -> tuple[Tensor, Tensor]:
-    scores = users @ bundles.T
-    scores.view(-1).index_fill_(0, known[0] * len(bundles) + known[1], -math.inf)
-    return _top_of_tile(scores.index_fill_(1, barred, -math.inf), k)
-
-
-def _top_of_runs(users: Tensor, bundles: Tensor, k: int, known: Pairs, barred: Tensor) -> tuple[Tensor, Tensor]:
-    """`barred` has a bit for each bundle, and no bit is both barred and `known`, so adding them sets them."""
-    hidden, bits = barred.repeat(len(users), 1), torch.arange(RUN, device=users.device)
-    hidden.view(-1).index_add_(0, known[0] * len(barred) + known[1] // RUN, (1 << known[1] % RUN).int())
-    runs, _ = _top_of_tile(gpu.maxima.run_maxima(users, bundles, hidden), k)
-    places = (runs[:, :, None] * RUN + bits).flatten(1).clamp_(max=len(bundles) - 1)
-    owners = torch.arange(len(users), device=users.device).repeat_interleave(places.shape[1])
-    scores = pair_dots(users, owners, bundles, places.flatten()).view_as(places)
-    scores.masked_fill_((hidden.gather(1, runs)[:, :, None] >> bits & 1).flatten(1).bool(), -math.inf)
-    best = _best(scores, places, k)
-    return places.gather(1, best), scores.gather(1, best)
-
-
-@torch.no_grad()
 def top_rows(
     users: Tensor, bundles: Tensor, k: int, known: CSR, allowed: np.ndarray | None = None
 ) -> tuple[Tensor, Tensor]:
     """Each user's best k `allowed` rows outside `known`, and their scores, which are -inf where none is left."""
-    device, count, (owners, rows) = bundles.device, len(bundles), known.pairs()
-    allowed = np.ones(count, bool) if allowed is None else allowed
-    keys = sorted_set((owners << 32 | rows)[allowed[rows]])
-    barred: np.ndarray
+    users, offsets = users.to(bundles.device, non_blocking=True), offsets_of(known.lengths)
+    owners, known_rows = known.pairs()
+    hidden = upload(owners * len(bundles) + known_rows, bundles.device)
+    barred = None if allowed is None else upload(np.flatnonzero(~allowed), bundles.device)
     # A candidate's place and key take several times a score's room.
-    if count >= RUNS_FROM * k:
-        top, room = _top_of_runs, 2 * count // RUN + 12 * k * (GROUP + RUN)
-        barred = ~np.packbits(np.pad(allowed, (0, -count % RUN)), bitorder="little").view(np.int32)
-    else:
-        top, room, barred = _top_of_all, count + 12 * min(k * GROUP, count), np.flatnonzero(~allowed)
-    users, bundles = users.to(device, non_blocking=True).contiguous(), bundles.contiguous()
-    step, hidden, bars, found = max(1, SCORES_AT_ONCE // room), upload(keys, device), upload(barred, device), []
+    step = max(1, SCORES_AT_ONCE // (len(bundles) + 12 * min(k * GROUP, len(bundles))))
+    found = []
     for first in range(0, len(users), step):
-        own = hidden[slice(*np.searchsorted(keys, [first << 32, first + step << 32]))]
-        found.append(top(users[first : first + step], bundles, k, ((own >> 32) - first, own & 0xFFFFFFFF), bars))
-    best, scores = (torch.cat(parts) for parts in zip(*found, strict=True))
-    return F.pad(best, (0, k - best.shape[1])), F.pad(scores, (0, k - best.shape[1]), value=-math.inf)
+        scores = users[first : first + step] @ bundles.T
+        own = hidden[offsets[first] : offsets[first + len(scores)]]
+        scores.view(-1).index_fill_(0, own - first * len(bundles), -math.inf)
+        if barred is not None:
+            scores.index_fill_(1, barred, -math.inf)
+        found.append(_top_of_tile(scores, k))
+        del scores
+    rows, scores = (torch.cat(parts) for parts in zip(*found, strict=True))
+    return F.pad(rows, (0, k - rows.shape[1])), F.pad(scores, (0, k - rows.shape[1]), value=-math.inf)

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam as torch_adam
 
-from hclbr_dist.ops import gpu
-from hclbr_dist.ops.blocks import Block
+from hclbr_dist.ops.blocks import Bags
 from hclbr_dist.ops.compiling import threaded
 from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.lanes import load, prefetch, records, root, store, total, zeros
-from hclbr_dist.ops.memory import uses_numba
+from hclbr_dist.ops.memory import has_kernels, take, upload
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 # A row's own second moment forgets faster, since it is updated only when the row is touched.
@@ -23,20 +22,14 @@ ABOVE_SUBNORMAL = 1e-30
 AHEAD, LANES = 8, 32
 
 
-def pace_of(step: int, rate: float) -> Tensor:
-    """What changes from one update to the next: the step, counted from 1, the rate, and Adam's step size and floor."""
-    correction = math.sqrt(1 - BETA2**step)
-    return torch.from_numpy(np.array([step, rate, rate * correction / (1 - BETA1**step), EPSILON * correction]))
-
-
-def adam(values: Tensor, gradient: Tensor, moments: list[Tensor], pace: Tensor, decay: float) -> None:
-    """Adam with weight decay, as in torch.optim."""
+def adam(values: Tensor, gradient: Tensor, moments: list[Tensor], step: int, rate: float, decay: float) -> None:
+    """Adam with weight decay, as in torch.optim, at its `step`-th update."""
     tensors = values, gradient.contiguous(), *moments
-    if not uses_numba(values.device):
-        return gpu.updates.adam(tensors, pace, decay)
-    step, rate, size, floor = pace.tolist()
-    if values.numel() % LANES == 0:
-        return _adam(*(records(tensor, LANES) for tensor in tensors), size, floor, decay)
+    if has_kernels(values.device) and values.numel() % LANES == 0:
+        correction = math.sqrt(1 - BETA2**step)
+        size, floor = rate * correction / (1 - BETA1**step), EPSILON * correction
+        _adam(*(records(tensor, LANES) for tensor in tensors), size, floor, decay)
+        return
     lists: Any = *([tensor] for tensor in tensors), [], [values.new_full((), step - 1)]
     settings: Any = {"beta1": BETA1, "beta2": BETA2, "lr": rate, "weight_decay": decay, "eps": EPSILON}
     torch_adam(*lists, **settings | {"fused": True, "amsgrad": False, "maximize": False})
@@ -46,28 +39,33 @@ class RowUpdate(NamedTuple):
     """Adam for some rows alone, with no first moment and one second moment a row. It can be planned ahead."""
 
     rows: Any
-    # Each row's gradients: a CSR for a CPU, and for a GPU their count, their start, and which they are.
+    # Each row's gradients: a CSR for the kernel, or else their sums and counts on the device.
     entries: Any
 
     @classmethod
-    def on(cls, device: torch.device, rows: np.ndarray, entries: CSR | None) -> "RowUpdate":
-        """Without `entries`, each row has one gradient, in order."""
-        if uses_numba(device):
-            return cls(rows, entries or Block.picking(np.arange(len(rows), dtype=np.int32)).csr)
-        if not entries:
-            return cls(torch.from_numpy(rows), [torch.from_numpy(np.ones(len(rows), np.int8)), None, None])
-        return cls(torch.from_numpy(rows), [*map(torch.from_numpy, (entries.lengths, entries.starts, entries.values))])
+    def on(cls, device: torch.device, rows: np.ndarray, entries: CSR) -> "RowUpdate":
+        if has_kernels(device):
+            return cls(rows, entries)
+        counts = upload(entries.lengths.astype(np.float32), device)
+        return cls(upload(rows.astype(int), device), (Bags.on(device, entries), counts))
 
-    def apply(self, table: Tensor, state: Tensor, gradients: Tensor, pace: Tensor, decay: float, share: float) -> None:
+    def apply(self, table: Tensor, state: Tensor, gradients: Tensor, rate: float, decay: float, share: float) -> None:
         """Every gradient brings its own weight decay, and their sum is scaled by `share`.
 
         `state` holds a row's second moment, and the weight of the updates behind it, which corrects its bias.
         """
         if isinstance(self.entries, CSR):
             arguments = records(table), records(state), state.numpy(), self.rows, *self.entries, records(gradients)
-            _update_rows(*arguments, *map(np.float32, (pace[1].item(), decay, share)))
-        else:
-            gpu.updates.update_rows(self.rows, table, state, gradients, *self.entries, pace, float(decay), share)
+            _update_rows(*arguments, *map(np.float32, (rate, decay, share)))
+            return
+        at, (sums, counts) = self
+        values = take(table, at)
+        summed = sums(gradients.float()).addcmul_(counts[:, None], values, value=decay).mul_(share)
+        squares = summed.square().mean(1)
+        moments = take(state, at).lerp_(torch.stack([squares, torch.ones_like(squares)], 1), 1 - ROW_BETA)
+        state.index_copy_(0, at, moments)
+        values.addcdiv_(summed, (moments[:, :1] / moments[:, 1:]).sqrt() + EPSILON, value=-rate)
+        table.index_copy_(0, at, values)
 
 
 @threaded

@@ -42,7 +42,7 @@ def worker_bytes(sizes: Mapping[str, int], model: Model | None, config: Config, 
     deepest = max((len(hop.weights) for hop in hops), default=0)
     in_views = sizes["item"] * (1 + bool(sizes["attributes"])) + sizes["bundle"] * (len(model.views) if model else 0)
     passing = max(in_views, nodes * (deepest - 1) * 2) * row / shares
-    # On a GPU, the full plan keeps each layer's weighted edges and room for a step's share, and passes over whole tables.
+    # On a GPU, the full plan keeps each layer's edges both ways with their weights, and passes over whole tables.
     resident = sum(
         len(hop.weights) * (24 * sum(sizes[undirected(r)] for r in hop.relations) + 4 * nodes * row) for hop in hops
     )
