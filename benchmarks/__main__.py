@@ -14,6 +14,7 @@ from benchmarks import (
     retraining,
     safety,
     scale,
+    shops,
     studies,
 )
 from benchmarks.bench import Bench, command_line
@@ -26,6 +27,7 @@ BENCHMARKS = {
         preparing,
         scale,
         accuracy,
+        shops,
         models,
         echo,
         budget,

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.bench import Bench, Figures, Trainer, seconds
 from benchmarks.crosscbr import CrossCBR
-from data_prep.dataset import Split
+from data_prep.dataset import TESTING, Split
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.evaluation.heldout import HeldOut
 from hclbr_dist.graph.steps import Step
@@ -73,7 +73,7 @@ def evaluation(bench: Bench) -> Figures:
     trainer, peer = Trainer.of(dataset), CrossCBR(bench.peer, dataset, "NetEase")
     trainer.step_seconds(100)
     test, unused = (
-        HeldOut.read(dataset, Split.TEST, 10**9, ProcessGroup()),
+        HeldOut.read(dataset, TESTING, 10**9, ProcessGroup()),
         Checkpoints(dataset.location, ProcessGroup()),
     )
     loop = Loop(trainer.stepper, test, unused, Phases())

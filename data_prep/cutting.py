@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from data_prep.dataset import Split, ends
+from data_prep.dataset import INTERACTIONS, Split, ends
 from data_prep.expanding import Expander
 from data_prep.options import PrepareOptions
 from data_prep.reading.columns import NODE_TABLES
@@ -58,8 +58,8 @@ class Cutter:
         apply_returns(relation, tables, self.connection)
         tables.pieces.pop(f"returns_{relation}", None)
         if relation != "user_item" and relation in tables.with_purchases:
+            # They stay events, and make no pairs.
             tables.dropped["user_bundle"]["view beside purchases"] += tables.count(views)
-            del tables.pieces[views]
         else:
             if relation != "user_item" and tables.pieces[views] and tables.pieces[relation]:
                 tables.notes.append("views were kept as user-bundle pairs, since no event is known to be a purchase")
@@ -81,9 +81,9 @@ class Cutter:
                     "to use the unsplit table."
                 )
         tables.dropped["user_bundle"]["beside a given split"] += tables.count("user_bundle")
-        tables.pieces["user_bundle"] = []
+        tables.pieces["user_bundle"], tables.pieces["viewed_user_bundle"] = [], []
         tables.dated.discard("user_bundle")
-        for role in ("", "returned_", "disliked_"):
+        for role in ("", "returned_", "disliked_", "viewed_"):
             self._move(role + GIVEN_PAIRS, f"{role}user_bundle")
 
     def _keep(self, table: str, condition: str, reason: str) -> None:
@@ -110,7 +110,9 @@ class Cutter:
             raise InputError("--since needs timestamps. Name them with --column timestamp=NAME.")
         since = parse_timestamp(text, "--since", self.tables.is_counter)
         # A dislike holds however old it is.
-        for table in self.tables.dated & {"user_bundle", "user_item", "returned_user_bundle", "returned_user_item"}:
+        for table in self.tables.dated & {
+            role + name for role in ("", "returned_", "viewed_") for name in INTERACTIONS
+        }:
             self._keep(table, f"coalesce(timestamp >= {since}, true)", "--since")
 
     def _sample_users(self, size: float) -> None:

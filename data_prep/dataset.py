@@ -16,14 +16,19 @@ from hclbr_common.sets import all_below
 from hclbr_common.storage import Location, PathLike
 
 FORMAT = "hclbr-dataset"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 KINDS = ("user", "bundle", "item")
 RELATIONS = ("user_bundle", "user_item", "bundle_item")
 # Kept in one direction only, and only where there are any.
 DISLIKES = ("disliked_user_bundle", "disliked_user_item")
+# These keep a log of their events, where those are more than the pairs themselves say.
+INTERACTIONS = RELATIONS[:2]
+NO_TIMESTAMP, NEVER = np.iinfo(np.int64).min, np.iinfo(np.int64).max
+MICROSECONDS = 10**6
 EDGES_PER_ROW_GROUP = 1 << 19
 ATTRIBUTE_ROWS_AT_ONCE = 100_000
+EDGE_COLUMNS = ("source", "target", "split")
 
 
 class Split(IntEnum):
@@ -32,12 +37,34 @@ class Split(IntEnum):
     TEST = 2
     # Edges that only the serving state may see.
     WITHHELD = 3
-    # Bought before a cut in time and returned after it. Training cannot know that yet, and serving does.
+    # Bought before validation starts, and returned before the test does. Training cannot know that yet.
     RETURNED = 4
+    # Returned after the test starts: a training pair, and a validation pair.
+    TRAIN_RETURNED_LATER = 5
+    VALIDATION_RETURNED_LATER = 6
+    # As RETURNED, and bought again after the test starts.
+    BOUGHT_AGAIN = 7
 
 
-TRAINING = (Split.TRAIN, Split.RETURNED)
-SERVING = (Split.TRAIN, Split.VALIDATION, Split.TEST, Split.WITHHELD)
+# What each state sees: that which trains, that which is refitted up to a test in time, and that which serves.
+TRAINING = (Split.TRAIN, Split.RETURNED, Split.TRAIN_RETURNED_LATER, Split.BOUGHT_AGAIN)
+VALIDATING = (Split.VALIDATION, Split.VALIDATION_RETURNED_LATER)
+BACKTEST = (Split.TRAIN, Split.TRAIN_RETURNED_LATER, *VALIDATING)
+SERVING = (Split.TRAIN, Split.VALIDATION, Split.TEST, Split.WITHHELD, Split.BOUGHT_AGAIN)
+TESTING = (Split.TEST,)
+
+
+def is_among(splits: np.ndarray, wanted: Sequence[Split]) -> np.ndarray:
+    return np.isin(np.arange(len(Split)), wanted)[splits]
+
+
+def periods(timestamps: np.ndarray, *cuts: int) -> np.ndarray:
+    """The splits that start at up to three cuts: VALIDATION, TEST and WITHHELD."""
+    return sum(((timestamps >= cut).view(np.int8) for cut in cuts), np.zeros(len(timestamps), np.int8))
+
+
+def events_of(relation: str) -> str:
+    return f"events_{relation}"
 
 
 def ends(relation: str) -> tuple[str, str]:
@@ -117,7 +144,7 @@ class Dataset:
 
     def edge_count(self, relation: str, splits: Sequence[Split] = tuple(Split)) -> int:
         counts = self.manifest["edges"][undirected(relation)]
-        return sum(counts.get(split.name.lower(), 0) for split in splits)
+        return sum(counts.get(split.name.lower(), 0) for split in set(splits))
 
     def checksum(self, file: Location) -> int | None:
         return self.manifest.get("checksums", {}).get(file.path.removeprefix(f"{self.folder.path}/"))
@@ -132,28 +159,61 @@ class Dataset:
         self, relation: str, sources: range, splits: Sequence[Split], columns: Sequence[str] = ("source", "target")
     ) -> Iterator[dict[str, np.ndarray]]:
         """The edges that leave `sources`, in order, touching only the row groups that hold them."""
-        (count, targets), parts = map(self.counts.__getitem__, ends(relation)), self.manifest["partitions"]
-        wanted_split = np.isin(np.arange(len(Split)), splits)
-        for part in range(parts if relation not in DISLIKES or relation in self.manifest["edges"] else 0):
-            held = share(count, part, parts)
-            if held.stop <= sources.start or held.start >= sources.stop:
+        is_stored = relation not in DISLIKES or relation in self.manifest["edges"]
+        for file in self._files(relation, sources) if is_stored else ():
+            yield from self._chunks(file, relation, sources, splits, columns)
+
+    def event_chunks(self, relation: str, sources: range, splits: Sequence[Split]) -> Iterator[dict[str, np.ndarray]]:
+        """The `source`, `target`, `split`, `second` and `viewed` of events, in the order of their pairs.
+
+        An undated event's second is NO_TIMESTAMP. A chunk holds all of a pair's events.
+        """
+        for log, edges in zip(self._files(events_of(relation), sources), self._files(relation, sources), strict=True):
+            if self.checksum(log) is not None:
+                yield from self._chunks(log, relation, sources, splits, (*EDGE_COLUMNS, "second", "viewed"))
                 continue
-            stored = self.parquet(edge_file(self.folder, relation, part))
+            # Before format 3, only each user-bundle pair's first timestamp was kept.
+            dates = ["timestamp"] * (relation == "user_bundle" and self.manifest["dated"])
+            for chunk in self._chunks(edges, relation, sources, splits, (*EDGE_COLUMNS, *dates)):
+                times = chunk.pop("timestamp", np.full(len(chunk["source"]), np.datetime64("NaT", "s")))
+                yield chunk | {"second": times.astype("M8[s]").view(np.int64), "viewed": np.zeros(len(times), bool)}
+
+    def event_facts(self, relation: str) -> dict[str, int]:
+        """How many of a relation's events are `dated`, `views` and `repeats`, where any are."""
+        older = {"user_bundle": {"dated": self.edge_count(relation)}} if self.manifest["dated"] else {}
+        return self.manifest.get("events", older).get(relation, {})
+
+    @property
+    def cuts(self) -> list[int] | None:
+        """For a backtest: where validation starts, and where the test starts and ends, in microseconds."""
+        return self.manifest["split"].get("cuts")
+
+    def _files(self, relation: str, sources: range) -> Iterator[Location]:
+        for part in range(parts := self.manifest["partitions"]):
+            held = share(self.counts[ends(relation)[0]], part, parts)
+            if held.stop > sources.start and held.start < sources.stop:
+                yield edge_file(self.folder, relation, part)
+
+    def _chunks(
+        self, location: Location, relation: str, sources: range, splits: Sequence[Split], columns: Sequence[str]
+    ) -> Iterator[dict[str, np.ndarray]]:
+        stored, limits = self.parquet(location), {"target": self.counts[ends(relation)[1]], "split": len(Split)}
+        with stored.reading() as file:
+            bounds = [file.metadata.row_group(at).column(0).statistics for at in range(file.num_row_groups)]
+        for group, bound in enumerate(bounds):
+            if bound is None or bound.max < sources.start or bound.min >= sources.stop:
+                continue
             with stored.reading() as file:
-                bounds = [file.metadata.row_group(at).column(0).statistics for at in range(file.num_row_groups)]
-            for group, bound in enumerate(bounds):
-                if bound is None or bound.max < sources.start or bound.min >= sources.stop:
-                    continue
-                with stored.reading() as file:
-                    names = list({"source", "split", *columns})
-                    table = file.read_row_group(group, columns=names)
-                    edges = {name: table[name].to_numpy() for name in names}
-                source, limits = edges["source"], {"target": targets, "split": len(Split)}
-                in_range = (all_below(edges[name], limits[name]) for name in edges.keys() & limits)
-                if not all(in_range) or (source[1:] < source[:-1]).any():
-                    raise Damaged(stored.location)
-                keep = wanted_split[edges["split"]] & (source >= sources.start) & (source < sources.stop)
-                yield {name: edges[name][keep] for name in columns}
+                table = file.read_row_group(group, columns=list({"source", "split", *columns}))
+                if "second" in columns:
+                    seconds = table["second"].fill_null(NO_TIMESTAMP)
+                    table = table.drop_columns("second").append_column("second", seconds)
+                edges = {name: table[name].to_numpy() for name in table.column_names}
+            source, in_range = edges["source"], (all_below(edges[name], limits[name]) for name in edges.keys() & limits)
+            if not all(in_range) or (source[1:] < source[:-1]).any():
+                raise Damaged(location)
+            keep = is_among(edges["split"], splits) & (source >= sources.start) & (source < sources.stop)
+            yield {name: edges[name][keep] for name in columns}
 
     def attribute_batches(
         self, kind: str, columns: list[str] | None = None, numbers: range = range(2**31)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from data_prep.dataset import TRAINING
+from data_prep.dataset import TRAINING, is_among
 from data_prep.scratch import Arrays
 from hclbr_common.hashing import salt_for, uniform
 from hclbr_common.sets import among, pair_keys
@@ -70,7 +70,7 @@ class Guard:
         Withholding all of the first would leave a hole in the shape of the held-out bundle. So a row stays with the
         chance that it would have been there without the held-out sales.
         """
-        training = np.isin(pairs["split"], TRAINING)
+        training = is_among(pairs["split"], TRAINING)
         shape = len(users), contents.shape[0]
         trained, held_out = (
             as_matrix(pairs["source"][part] - users.start, pairs["target"][part], shape)
@@ -204,7 +204,7 @@ def measure(pairs: Arrays, user_items: Arrays, contents: sparse.csr_array) -> tu
     pairs = {name: values[usable] for name, values in pairs.items()}
     last = pairs["source"][min(np.searchsorted(sizes[pairs["target"]].cumsum(), ENTRIES_MEASURED), usable.sum() - 1)]
     pairs, user_items = ({name: v[rows["source"] <= last] for name, v in rows.items()} for rows in (pairs, user_items))
-    sample, training = _Sample(pairs, user_items, contents), np.isin(pairs["split"], TRAINING)
+    sample, training = _Sample(pairs, user_items, contents), is_among(pairs["split"], TRAINING)
     trained, held_out = (_examine(sample, pairs["source"][at], pairs["target"][at]) for at in (training, ~training))
     if not (trained.is_echo or held_out.is_echo):
         return Echo(trained.own_bundles, trained.other_bundles), None

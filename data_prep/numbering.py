@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from data_prep.coding import IdCoder
-from data_prep.dataset import DISLIKES, KINDS, RELATIONS, ends, id_file
+from data_prep.dataset import DISLIKES, KINDS, NO_TIMESTAMP, RELATIONS, ends, id_file
 from data_prep.dictionaries import MOST_RANGES, in_range, range_count
 from data_prep.keys import keys_of
 from data_prep.options import MAX_NODES
@@ -24,8 +24,7 @@ from data_prep.tables import Piece, Tables, numbered_batches, numbers_file
 from hclbr_common.errors import InputError
 from hclbr_common.storage import Location
 
-NO_TIMESTAMP = np.iinfo(np.int64).min
-EDGE_TABLES = (*RELATIONS, *DISLIKES, "returned_user_bundle", "returned_user_item")
+EDGE_TABLES = (*RELATIONS, *DISLIKES, "returned_user_bundle", "returned_user_item", "viewed_user_bundle")
 IDS_PER_ROW_GROUP, ENTRIES_PER_TASK = 1 << 16, 1 << 20
 EXAMPLES_KEPT = 1000
 # IDs that a source declares are numbered whether or not a table has them.
@@ -64,7 +63,7 @@ def _mark(kind: str, dictionary: Location, pieces: list[tuple[int, Piece]]) -> t
         for batch in read_batches(piece.file, [kind]):
             present[bit][batch[kind].drop_null().to_numpy()] = True
             rows[bit] += len(batch)
-    marks = sum(has.view(np.uint8) << np.uint8(bit) for bit, has in present.items())
+    marks = sum(has * np.min_scalar_type(1 << max(present)).type(1 << bit) for bit, has in present.items())
     batches = [pa.record_batch({"marks": np.take(marks, own)}) for own in codes]
     write_batches(_marks_file(dictionary), batches[0].schema, batches)
     return sum(map(len, codes)), rows
@@ -79,7 +78,7 @@ def _number_range(dictionaries: list[Location], nth: int, ranges: int, folder: L
         bounds = np.searchsorted(rows["prefix"].to_numpy(), np.array([nth, nth + 1]) * (MOST_RANGES // ranges))
         ids, own_marks = rows["id"][slice(*bounds)], marks["marks"].to_numpy()[slice(*bounds)].copy()
         entries.append((coder.codes(ids if own_marks.all() else ids.filter(own_marks > 0)), own_marks))
-    keys, marks = keys_of(coder.ids()), np.zeros(coder.count, np.uint8)
+    keys, marks = keys_of(coder.ids()), np.zeros(coder.count, np.result_type(*(own for _, own in entries)))
     for distinct, own_marks in entries:
         marks[distinct] |= own_marks[own_marks > 0]
     rows = pa.record_batch({"key": keys, "id": coder.ids(), "marks": marks})
@@ -171,7 +170,7 @@ def _take_note(found: Numbered, batch: pa.RecordBatch, names: list[str]) -> None
     marks = batch["marks"].to_numpy()
     for mark, count in enumerate(np.bincount(marks)):
         found.presence[frozenset(name for bit, name in enumerate(names) if mark >> bit & 1)] += int(count)
-    for bit, name in enumerate(names):
+    for bit, name in enumerate(names[: 8 * marks.itemsize]):
         room = EXAMPLES_KEPT - len(found.examples[name])
         found.examples[name] += batch["id"].take(np.flatnonzero(marks >> bit & 1)[:room]).to_pylist()
     if found.fits_int64:
@@ -181,10 +180,13 @@ def _take_note(found: Numbered, batch: pa.RecordBatch, names: list[str]) -> None
             found.fits_int64 = False
 
 
-def number_edges(relation: str, pieces: list[Piece], is_dated: bool, shuffle: Shuffle, chunk_rows: int) -> None:
+def number_edges(
+    relation: str, pieces: list[Piece], is_dated: bool, has_views: bool, shuffle: Shuffle, chunk_rows: int
+) -> None:
     """Send some pieces' edges towards their partitions."""
     dates = ["timestamp"] * is_dated + ["returned_at"] * relation.startswith("returned")
-    names = dict(zip(ends(relation), ("source", "target"), strict=True)) | {name: name for name in ("split", *dates)}
+    details = ("split", *dates, *["event"] * has_views)
+    names = dict(zip(ends(relation), ("source", "target"), strict=True)) | {name: name for name in details}
 
     def chunks() -> Iterator[list[pa.RecordBatch]]:
         chunk, rows = [], 0
@@ -200,7 +202,7 @@ def number_edges(relation: str, pieces: list[Piece], is_dated: bool, shuffle: Sh
         edges: Arrays = {}
         for name, role in names.items():
             dtype, default = (
-                (np.int64, NO_TIMESTAMP) if name in dates else (np.int8 if name == "split" else np.int32, 0)
+                (np.int64, NO_TIMESTAMP) if name in dates else (np.int8 if name in details else np.int32, 0)
             )
             columns = (
                 batch[name].fill_null(default).to_numpy()

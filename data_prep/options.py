@@ -34,8 +34,9 @@ class PrepareOptions:
     sample_users: float | None = option(None, "keep this many users, or this share if below 1", 1e-12)
     k_core: int = option(0, "keep the users and bundles that have this many pairs")
     split: Literal["auto", "given", "time", "last", "random"] = option("auto", "how to hold pairs out")
-    validation_share: float = option(0.1, "share of pairs for validation", 1e-12, 1)
-    test_share: float = option(0.2, "share of pairs for the test")
+    validation_share: float | None = option(None, "share of pairs for validation; 0.1 at most by default", 1e-12, 1)
+    test_share: float | None = option(None, "share of pairs for the test; 0.2 at most by default")
+    horizon: str | None = option(None, "how long validation and the test each last, such as 14d", metavar="TIME")
     validation_from: str | None = option(None, "where a time split starts validation", metavar="DATE")
     test_from: str | None = option(None, "where a time split starts the test", metavar="DATE")
     last: int = option(1, "pairs per user in each held-out part of --split last", 1)
@@ -48,11 +49,15 @@ class PrepareOptions:
     def __post_init__(self) -> None:
         validate(self)
         rules = {
-            "--validation-share and --test-share must sum to less than 1": self.validation_share + self.test_share < 1,
+            "--validation-share and --test-share must sum to less than 1": sum(self.shares) < 1,
             "--literal-ids and --list-separator exclude each other": not (self.literal_ids and self.list_separator),
             "--memory must be at least 500MB": self.memory_bytes >= MIN_MEMORY_BYTES,
-            "--validation-from and --test-from go with --split time": (
-                self.split in ("auto", "time") or not (self.validation_from or self.test_from)
+            "--validation-from, --test-from and --horizon go with --split time": (
+                self.split in ("auto", self.split_method)
+            ),
+            "--horizon must be a length of time, like 14d, 2w or 12h": not self.horizon or self.horizon_seconds > 0,
+            "--horizon sets the windows, so leave out the shares, unless it is --test-share 0": not (
+                self.horizon and (self.validation_share or self.test_share)
             ),
         }
         for rule, holds in rules.items():
@@ -78,7 +83,18 @@ class PrepareOptions:
 
     @property
     def split_method(self) -> str:
-        return "time" if self.validation_from or self.test_from else self.split
+        return "time" if self.validation_from or self.test_from or self.horizon else self.split
+
+    @property
+    def shares(self) -> tuple[float, float]:
+        """Of validation and the test."""
+        return self.validation_share or 0.1, 0.2 if self.test_share is None else self.test_share
+
+    @property
+    def horizon_seconds(self) -> float:
+        """A bare number counts in the timestamps' own unit."""
+        match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(|h|hours?|d|days?|w|weeks?)", (self.horizon or "").lower())
+        return float(match[1]) * {"": 1, "h": 3600, "d": 86_400, "w": 604_800}[match[2][:1]] if match else 0.0
 
     @property
     def memory_bytes(self) -> int:

@@ -2,7 +2,6 @@
 
 import io
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,14 +10,30 @@ import pyarrow.parquet as pq
 from scipy import sparse
 
 from data_prep import echo
-from data_prep.dataset import DISLIKES, EDGES_PER_ROW_GROUP, RELATIONS, Split, edge_file, ends, reverse, share
-from data_prep.numbering import NO_TIMESTAMP
-from data_prep.reading.timestamps import DAY
+from data_prep.dataset import (
+    DISLIKES,
+    EDGE_COLUMNS,
+    EDGES_PER_ROW_GROUP,
+    NO_TIMESTAMP,
+    RELATIONS,
+    TRAINING,
+    Split,
+    edge_file,
+    ends,
+    events_of,
+    is_among,
+    periods,
+    reverse,
+    share,
+)
+from data_prep.event_log import Log, distinct, held_at_cuts, merged, packed, with_returned
+from data_prep.reading.events import Event
+from data_prep.reading.timestamps import DAY, MICROSECONDS
 from data_prep.scratch import Arrays, Shuffle
-from data_prep.splits import SplitRule
+from data_prep.splits import Cuts, SplitRule
 from hclbr_common.compiling import kernel
 from hclbr_common.hashing import scramble
-from hclbr_common.sets import among, pair_keys, sorted_set
+from hclbr_common.sets import pair_keys
 from hclbr_common.storage import Location
 
 
@@ -36,50 +51,12 @@ class Tally:
             self.hubs[relation] = max(hub, self.hubs.get(relation, hub))
 
 
-def _packed(edges: Arrays) -> np.ndarray:
-    """Source, target and split in one integer, which sorts many times faster than three."""
-    keys = edges["source"].astype(np.uint64)
-    keys <<= np.uint64(31)
-    keys |= edges["target"].astype(np.uint32)
-    keys <<= np.uint64(2)
-    # RETURNED needs a third bit, and is packed as TRAIN.
-    keys |= edges["split"].astype(np.uint8) & np.uint8(3)
-    return keys
-
-
 @kernel
-def _first_of_each_pair(keys: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Among sorted keys: where it stands, and its source, target and split."""
-    sources, targets = np.empty(len(keys), np.int32), np.empty(len(keys), np.int32)
-    starts, splits, count = np.empty(len(keys), np.int64), np.empty(len(keys), np.int8), 0
-    for at, key in enumerate(keys.view(np.int64)):
-        if at == 0 or keys[at] ^ keys[at - 1] > 3:
-            starts[count], sources[count], targets[count] = at, key >> 33 & 0x7FFFFFFF, key >> 2 & 0x7FFFFFFF
-            splits[count], count = key & 3, count + 1
-    return starts[:count], sources[:count], targets[:count], splits[:count]
-
-
-def distinct(edges: Arrays, with_timestamps: bool = False) -> Arrays:
-    """Each pair once, sorted, in the earliest split and at the earliest timestamp that it has."""
-    keys = _packed(edges)
-    if is_dated := with_timestamps and "timestamp" in edges:
-        keys = keys[order := np.argsort(keys)]
-    else:
-        keys.sort()
-    starts, *columns = _first_of_each_pair(keys)
-    pairs = dict(zip(("source", "target", "split"), columns, strict=True))
-    if is_dated:
-        # An undated repeat must not hide a date: shifted by one, NO_TIMESTAMP wraps round to the latest.
-        pairs["timestamp"] = np.minimum.reduceat(edges["timestamp"][order] - 1, starts) + 1
-    return pairs
-
-
-@kernel
-def _source_facts(sources: np.ndarray, splits: np.ndarray, returned: int) -> tuple[int, int, int, int]:
+def _source_facts(sources: np.ndarray, in_training: np.ndarray) -> tuple[int, int, int, int]:
     """Of sorted sources: how many there are, how many have no edge to train on, the highest degree, and whose it is."""
     count = cold = most = hub = start = trained = 0
     for at, source in enumerate(sources):
-        trained += (splits[at] == 0) | (splits[at] == returned)
+        trained += in_training[at]
         if at + 1 == len(sources) or sources[at + 1] != source:
             if at + 1 - start > most:
                 most, hub = at + 1 - start, source
@@ -87,10 +64,17 @@ def _source_facts(sources: np.ndarray, splits: np.ndarray, returned: int) -> tup
     return count, cold, most, hub
 
 
-def _future_withheld(rows: Arrays, cutoffs: np.ndarray | int | None) -> Arrays:
-    if cutoffs is not None and "timestamp" in rows:
-        rows["split"] = np.maximum(rows["split"], (rows["timestamp"] >= cutoffs) * np.int8(Split.WITHHELD))
-    return rows
+def _not_before(rows: Arrays, splits: np.ndarray) -> Arrays:
+    return rows | {"split": np.maximum(rows["split"], splits)}
+
+
+def _digest(rows: Arrays, relation: str) -> int:
+    """The same in any order, and in any number of parts."""
+    marks = packed(rows)
+    if "timestamp" in rows:
+        marks ^= scramble(rows["timestamp"])
+    marks[(rows["split"] >= Split.RETURNED) | (rows.get("event", 0) == Event.VIEW)] ^= np.uint64(1 << 63)
+    return int(scramble(marks, (*RELATIONS, *DISLIKES).index(relation)).sum())
 
 
 @dataclass(frozen=True)
@@ -136,79 +120,90 @@ class Partitions:
         with (self.scratch / "contents").open() as stream:
             return sparse.load_npz(stream)
 
-    def write_forward(self, part: int, rule: SplitRule, guard: echo.Guard | None, contents_cutoff: int | None) -> Tally:
-        tally = Tally()
-        users = share(self.counts["user"], part, self.parts)
-        rows = self.shuffle("user_bundle").read(part)
-        pairs = distinct(rows, with_timestamps=True)
-        pairs["split"] = rule.assign(pairs)
-        purchases = len(rows["source"])
-        if self.from_orders:
-            # A bundle's lines at one timestamp are one purchase.
-            purchases = len(sorted_set(_packed(rows) ^ scramble(rows.get("timestamp", np.zeros(1, np.int64)))))
-            tally.sums["further lines"] += len(rows["source"]) - purchases
-        tally.sums["user_bundle repeats"] += purchases - len(pairs["source"])
-        tally.sums["undated pairs"] += int(np.count_nonzero(pairs.get("timestamp", 0) == NO_TIMESTAMP))
-        user_cutoffs = rule.cutoffs(pairs, users)
-
-        def cutoffs(edges: Arrays) -> np.ndarray | None:
-            return None if user_cutoffs is None else user_cutoffs[edges["source"] - users.start]
-
-        pairs = self._with_returned("user_bundle", part, pairs, cutoffs)
-        self._write_both_ways("user_bundle", part, pairs, tally)
+    def write_forward(self, part: int, rule: SplitRule, guard: echo.Guard | None, cuts_contents: bool) -> Tally:
+        tally, rows = Tally(), self.shuffle("user_bundle").read(part)
+        if rule.method != "given":
+            rows["split"] = np.zeros_like(rows["split"])
+        log = Log.of(rows, self.from_orders)
+        log.pairs["split"] = rule.assign(log.pairs)
+        purchases = len((log.events if self.from_orders else rows)["source"])
+        tally.sums["further lines"] += len(rows["source"]) - purchases
+        tally.sums["user_bundle repeats"] += purchases - len(log.starts)
+        tally.sums["undated pairs"] += int(np.count_nonzero(log.pairs.get("timestamp", 0) == NO_TIMESTAMP))
+        cuts = rule.cuts(log.pairs, share(self.counts["user"], part, self.parts))
+        later = rule.assign(log.events) if rule.method == "time" else cuts.periods(log.events)
+        pairs = self._write_interactions("user_bundle", part, log.pairs, log.split_events(later), cuts, tally)
 
         rows = self.shuffle("user_item").read(part)
-        is_cut = "timestamp" in rows and user_cutoffs is not None
-        items = distinct(_future_withheld(rows, cutoffs(rows) if is_cut else None), is_cut and guard is not None)
-        tally.sums["user_item repeats"] += len(rows["source"]) - len(items["source"])
+        items = (log := Log.of(rows)).pairs
+        items["split"] = cuts.periods(items)
+        tally.sums["user_item repeats"] += len(rows["source"]) - len(log.starts)
         tally.sums["withheld as future"] += int(np.count_nonzero(items["split"]))
         if guard:
-            explained, is_echo = guard.given_away(pairs, items, users, self._contents())
-            if is_cut:
-                # A dated row is an echo of a purchase after the cut only if it was logged just ahead of it.
-                timestamps = items.pop("timestamp")
-                is_late = explained & (timestamps + DAY >= cutoffs(items))
-                is_echo = np.where(timestamps == NO_TIMESTAMP, is_echo, is_late)
-            is_echo &= items["split"] == Split.TRAIN
-            items["split"][is_echo] = Split.WITHHELD
-            tally.sums["withheld as echo"] += int(is_echo.sum())
-        self._write_both_ways("user_item", part, self._with_returned("user_item", part, items, cutoffs), tally)
+            in_training = np.count_nonzero(items["split"] == Split.TRAIN)
+            items["split"] = self._without_echo(guard, pairs, items, rule, cuts)
+            tally.sums["withheld as echo"] += int(in_training - np.count_nonzero(items["split"] == Split.TRAIN))
+        events, _ = log.split_events(cuts.periods(log.events)), items.pop("timestamp", None)
+        self._write_interactions("user_item", part, items, events, cuts, tally)
 
         rows = self.shuffle("bundle_item").read(part)
-        contents = distinct(_future_withheld(rows, contents_cutoff))
-        tally.sums["bundle_item repeats"] += len(rows["source"]) - len(contents["source"])
+        if cuts_contents:
+            rows = _not_before(rows, periods(rows["timestamp"], rule.validation_from, *[rule.test_from] * 2))
+        tally.sums["bundle_item repeats"] += len(rows["source"]) - len((contents := distinct(rows))["source"])
         self._write_both_ways("bundle_item", part, contents, tally)
 
         for relation in set(DISLIKES) & set(self.tables):
             rows = self.shuffle(relation).read(part)
-            rows["split"] = np.zeros_like(rows["split"])
-            self._count_and_write(relation, part, distinct(_future_withheld(rows, cutoffs(rows))), tally)
+            self._count_and_write(relation, part, distinct(rows | {"split": cuts.periods(rows)}), tally)
         return tally
 
-    def _with_returned(
-        self, relation: str, part: int, edges: Arrays, cutoffs: Callable[[Arrays], np.ndarray | None]
+    def _without_echo(self, guard: echo.Guard, pairs: Arrays, items: Arrays, rule: SplitRule, cuts: Cuts) -> np.ndarray:
+        """The item pairs' splits, once those that give held-out bundles away wait with them."""
+        contents, splits = self._contents(), items["split"].copy()
+        explained, is_echo = guard.given_away(pairs, items, cuts.users, contents)
+        if "timestamp" in items and rule.method in ("time", "last"):
+            # A dated row is an echo of a purchase after a cut only if the two lie just either side of it.
+            timestamps = items["timestamp"]
+            is_echo &= timestamps == NO_TIMESTAMP
+            if rule.method == "last":
+                is_echo |= explained & (timestamps + DAY >= cuts.at_validation(items))
+            for cut, split in ((rule.validation_from, Split.VALIDATION), (rule.test_from, Split.WITHHELD)):
+                if (is_near := (timestamps >= cut - DAY) & (timestamps < cut)).any():
+                    until = {name: values[pairs["timestamp"] < cut + DAY] for name, values in pairs.items()}
+                    until["split"] = periods(until["timestamp"], cut)
+                    splits[is_near & guard.given_away(until, items, cuts.users, contents)[0]] = split
+        splits[is_echo] = Split.WITHHELD
+        return splits
+
+    def _write_interactions(
+        self, relation: str, part: int, pairs: Arrays, events: Arrays, cuts: Cuts, tally: Tally
     ) -> Arrays:
-        """Add what was still owned at the cut. If it was bought again later, it is simply a training edge."""
-        if f"returned_{relation}" not in self.tables:
-            return edges
-        rows = self.shuffle(f"returned_{relation}").read(part)
-        if (cuts := cutoffs(rows)) is None:
-            return edges
-        owned = (rows["timestamp"] < cuts) & (rows["returned_at"] >= cuts)
-        both = distinct(
-            {name: np.concatenate([edges[name], rows[name][owned]]) for name in edges}, with_timestamps=True
-        )
-        both["split"][~among(pair_keys(both), pair_keys(edges))] = Split.RETURNED
-        return both
+        """Returns the pairs, with those that were returned after a cut."""
+        if f"returned_{relation}" in self.tables:
+            rows = self.shuffle(f"returned_{relation}").read(part)
+            at = cuts.at_validation(rows), NO_TIMESTAMP if cuts.test_from is None else cuts.test_from
+            returned = held_at_cuts(rows, *((rows["timestamp"] < cut) & (rows["returned_at"] >= cut) for cut in at))
+            pairs, events = with_returned(pairs, returned), merged(events, returned)
+        repeats = len(events["source"]) - len(pairs["source"])
+        if f"viewed_{relation}" in self.tables:
+            views = Log.of(self.shuffle(f"viewed_{relation}").read(part)).events
+            events = merged(events, _not_before(views, cuts.periods(views)))
+        self._write_both_ways(relation, part, pairs, tally)
+        seconds = events.get("timestamp", np.full(len(events["source"]), NO_TIMESTAMP))
+        is_dated, viewed = seconds != NO_TIMESTAMP, events.get("event", np.zeros(len(seconds), np.int8)) == Event.VIEW
+        facts = {"dated": int(is_dated.sum()), "views": int(viewed.sum()), "repeats": repeats}
+        if any(facts.values()):
+            tally.sums.update({f"{relation} events {name}": count for name, count in facts.items()})
+            tally.sums["digest"] += _digest(events, relation) - _digest(pairs, relation)
+            columns = {name: events[name] for name in EDGE_COLUMNS}
+            columns |= {"second": pa.array(seconds // MICROSECONDS, mask=~is_dated), "viewed": viewed}
+            self._write_table(events_of(relation), part, pa.table(columns), pair_keys(events))
+        return pairs
 
     def _count_and_write(self, relation: str, part: int, edges: Arrays, tally: Tally) -> None:
         for split, count in zip(Split, np.bincount(edges["split"], minlength=len(Split)), strict=True):
             tally.sums[f"{relation} {split.name.lower()}"] += int(count)
-        marks = _packed(edges)
-        if "timestamp" in edges:
-            marks ^= scramble(edges["timestamp"])
-        marks[edges["split"] == Split.RETURNED] ^= np.uint64(1 << 63)
-        tally.sums["digest"] += int(scramble(marks, (*RELATIONS, *DISLIKES).index(relation)).sum())
+        tally.sums["digest"] += _digest(edges, relation)
         self._write(relation, part, edges, tally)
 
     def _write_both_ways(self, relation: str, part: int, edges: Arrays, tally: Tally) -> None:
@@ -220,28 +215,32 @@ class Partitions:
         tally = Tally()
         for relation in map(reverse, RELATIONS):
             edges = distinct(rows := self.shuffle(relation).read(part))
-            if (returned := rows["split"] == Split.RETURNED).any():
-                edges["split"][among(pair_keys(edges), np.sort(pair_keys(rows)[returned]))] = Split.RETURNED
+            if (returned := rows["split"] >= Split.RETURNED).any():
+                edges["split"][np.searchsorted(pair_keys(edges), pair_keys(rows)[returned])] = rows["split"][returned]
             self._write(relation, part, edges, tally)
         return tally
 
     def _write(self, relation: str, part: int, edges: Arrays, tally: Tally) -> None:
-        columns = {name: pa.array(edges[name]) for name in ("source", "target", "split")}
+        columns = {name: pa.array(edges[name]) for name in EDGE_COLUMNS}
         if "timestamp" in edges:
             timestamps = edges["timestamp"]
             columns["timestamp"] = pa.array(timestamps, pa.timestamp("us", "UTC"), mask=timestamps == NO_TIMESTAMP)
-        with edge_file(self.folder, relation, part).create() as stream:
-            pq.write_table(
-                pa.table(columns),
-                stream,
-                row_group_size=EDGES_PER_ROW_GROUP,
-                compression="none",
-                use_dictionary=False,
-                write_statistics=["source"],
-                column_encoding=dict.fromkeys(columns, "DELTA_BINARY_PACKED"),
-            )
+        self._write_table(relation, part, pa.table(columns))
         if len(edges["source"]):
-            count, cold, degree, hub = _source_facts(edges["source"], edges["split"], int(Split.RETURNED))
+            count, cold, degree, hub = _source_facts(edges["source"], is_among(edges["split"], TRAINING))
             tally.hubs[relation] = degree, -hub
             tally.sums[f"{relation} sources"] += count
             tally.sums[f"{relation} cold"] += cold
+
+    def _write_table(self, name: str, part: int, table: pa.Table, keys: np.ndarray | None = None) -> None:
+        """Rows with the same one of the sorted `keys` stay in one row group."""
+        starts = np.arange(0, max(len(table), 1), EDGES_PER_ROW_GROUP)
+        starts = starts if keys is None else np.unique(np.searchsorted(keys, keys[starts]))
+        encodings = dict.fromkeys(set(table.column_names) - {"viewed"}, "DELTA_BINARY_PACKED")
+        settings = {"compression": "none", "use_dictionary": False, "write_statistics": ["source"]}
+        with (
+            edge_file(self.folder, name, part).create() as stream,
+            pq.ParquetWriter(stream, table.schema, column_encoding=encodings, **settings) as writer,
+        ):
+            for start, stop in zip(starts, [*starts[1:], len(table)], strict=True):
+                writer.write_table(table[start:stop], max(stop - start, 1))

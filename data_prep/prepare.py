@@ -19,6 +19,7 @@ from data_prep.dataset import (
     DISLIKES,
     FORMAT,
     FORMAT_VERSION,
+    INTERACTIONS,
     KINDS,
     MANIFEST,
     RELATIONS,
@@ -27,14 +28,15 @@ from data_prep.dataset import (
     attribute_file,
     reverse,
 )
+from data_prep.event_log import Log, distinct
 from data_prep.generations import check_replaceable, new_generation, pinned, prune
 from data_prep.matching import check_matching
 from data_prep.numbering import DECLARED, EDGE_TABLES, number_edges, number_ids
 from data_prep.options import PrepareOptions
-from data_prep.partitions import Partitions, Tally, distinct
+from data_prep.partitions import Partitions, Tally
 from data_prep.reading.columns import GIVEN_SPLITS, NODE_TABLES
 from data_prep.sources import Source, find_source
-from data_prep.splits import NEVER, SplitRule, choose_rule, date_text
+from data_prep.splits import SplitRule, choose_rule, described_split
 from data_prep.staging import Staged, stage_parts
 from data_prep.summary import event_facts, graph_facts, notes
 from data_prep.tables import SCAN_ROWS, Tables, gather
@@ -42,6 +44,7 @@ from hclbr_common.checksums import file_checksum, write_checked
 from hclbr_common.errors import InputError
 from hclbr_common.lock import locked
 from hclbr_common.progress import tracked
+from hclbr_common.sets import sorted_set
 from hclbr_common.storage import Location, PathLike
 from hclbr_common.tasks import Map, Retried, core_count, in_threads
 
@@ -52,6 +55,7 @@ BYTES_PER_PARTITION_ROW, BYTES_PER_STAGED_ROW = 150, 16
 # The more that one task reads, the fewer dictionaries repeat an ID.
 BYTES_READ_PER_TASK, SIZES_AT_ONCE = 1 << 29, 16
 MOST_ROWS_PER_PARTITION = 4_000_000
+EVENT_FACTS = ("dated", "views", "repeats")
 
 
 def prepare(
@@ -91,7 +95,7 @@ class _Plan(NamedTuple):
     rule: SplitRule
     echo: echo.Echo
     guard: echo.Guard | None
-    contents_cutoff: int | None
+    cuts_contents: bool
 
 
 class _Preparation:
@@ -139,11 +143,12 @@ class _Preparation:
         tasks, inputs = [], []
         for relation in partitions.tables:
             pieces, shuffle = tables.pieces[relation], partitions.shuffle(relation)
+            # Views that are kept as user-bundle pairs count as purchases.
+            has_views = relation != "user_bundle" and any("event" in piece.columns for piece in pieces)
+            details = relation in tables.dated, has_views
             sizes = list(in_threads([piece.file.size for piece in pieces], SIZES_AT_ONCE))
             for run in _runs(pieces, sizes, BYTES_PER_STAGED_ROW * self.partition_rows) or [[]]:
-                tasks.append(
-                    partial(number_edges, relation, run, relation in tables.dated, shuffle, self.partition_rows)
-                )
+                tasks.append(partial(number_edges, relation, run, *details, shuffle, self.partition_rows))
                 inputs.append([piece.file for piece in run])
         self._each("Numbering edges", tasks, inputs=inputs)
         (self.scratch / "numbers").remove()
@@ -226,6 +231,10 @@ class _Preparation:
             "counts": counts,
             "integer_ids": [kind for kind, found in numbered.items() if found.fits_int64],
             "edges": edges,
+            "events": {
+                relation: {fact: n for fact in EVENT_FACTS if (n := tally.sums[f"{relation} events {fact}"])}
+                for relation in INTERACTIONS
+            },
             "attributes": {kind: names for kind, (names, _) in zip(described, written, strict=True)},
             "split": _described(rule, tables.is_counter),
             "summary": graph_facts(tally, counts, edges, folder)
@@ -246,9 +255,7 @@ class _Preparation:
 
     def _write_graphs(self, partitions: Partitions, plan: _Plan) -> Tally:
         parts, tally = range(partitions.parts), Tally()
-        forward = [
-            partial(partitions.write_forward, part, plan.rule, plan.guard, plan.contents_cutoff) for part in parts
-        ]
+        forward = [partial(partitions.write_forward, part, plan.rule, plan.guard, plan.cuts_contents) for part in parts]
         backward = [partial(partitions.write_reverse, part) for part in parts]
         for label, tasks, relations in (
             ("Splitting", forward, partitions.tables),
@@ -301,15 +308,18 @@ def _plan(
     partitions: Partitions, users: int, given: tuple[bool, bool], options: PrepareOptions, is_counter: bool
 ) -> _Plan:
     """`given` says whether the source has a split, and whether that lacks validation."""
-    pairs = distinct(partitions.sample("user_bundle", users), with_timestamps=True)
-    rule = choose_rule(pairs, *given, options, is_counter)
+    pairs = Log.of(partitions.sample("user_bundle", users)).pairs
+    items = distinct(partitions.sample("user_item", users))
+    rule = choose_rule(
+        pairs, sorted_set(items["source"]), min(users / partitions.counts["user"], 1), *given, options, is_counter
+    )
     pairs["split"] = rule.assign(pairs)
     contents, any_earlier = partitions.gather_contents(rule.validation_from)
-    measured, guard = echo.measure(pairs, distinct(partitions.sample("user_item", users)), contents)
+    measured, guard = echo.measure(pairs, items, contents)
     if guard := None if options.keep_echo else guard:
         partitions.keep_contents(contents)
     # If all contents are dated after the cut, that is the date of their export.
-    return _Plan(rule, measured, guard, rule.validation_from if rule.method == "time" and any_earlier else None)
+    return _Plan(rule, measured, guard, rule.method == "time" and any_earlier)
 
 
 def _digest(files: list[Location]) -> str:
@@ -321,7 +331,8 @@ def _digest(files: list[Location]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _described(rule: SplitRule, is_counter: bool) -> dict[str, str]:
-    starts = {"validation_from": rule.validation_from, "test_from": rule.test_from}
-    dates = {name: date_text(start, is_counter) for name, start in starts.items() if start != NEVER}
-    return {"method": rule.method, "reason": rule.reason} | dates
+def _described(rule: SplitRule, is_counter: bool) -> dict[str, Any]:
+    split: dict[str, Any] = {"method": rule.method, "reason": rule.reason, "is_counter": is_counter}
+    if rule.method == "time":
+        split["cuts"] = list(map(int, (rule.validation_from, rule.test_from, rule.test_until)))
+    return split | described_split(split)

@@ -73,8 +73,8 @@ def apply_returns(relation: str, tables: Tables, connection: Connection) -> None
     kept = f"""FROM staged ANTI JOIN fates other ON {same_pair}
         UNION ALL SELECT "user", product, timestamp, split FROM fates WHERE returned_at IS NULL"""
     tables.pieces[relation] = tables.write_query(connection, kept, origin)
-    dated = f"""SELECT "user", product AS {product}, min(since) AS timestamp, returned_at, 0::TINYINT AS split
-        FROM fates WHERE returned_at < {_LAST} GROUP BY "user", product, returned_at"""
+    dated = f"""SELECT DISTINCT "user", product AS {product}, timestamp, returned_at, 0::TINYINT AS split
+        FROM fates WHERE returned_at < {_LAST}"""
     tables.pieces[f"returned_{relation}"] = tables.write_query(connection, dated, origin)
     tables.dated.add(f"returned_{relation}")
 

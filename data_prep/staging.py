@@ -265,8 +265,9 @@ class _Stager:
             yield relation, _edges(relation, values, sales, split, **more)
             for role, meanings in _ROLES.items() if columns else ():
                 chosen = pc.and_(pc.and_(rows, kept) if role == "viewed_" else rows, np.isin(events, meanings))
-                undoing = more | {"event": pa.array(events)} if role == "returns_" else {}
-                yield role + relation, _edges(relation, values, chosen, split, **undoing)
+                kinds = {} if role == "disliked_" else {"event": pa.array(events)}
+                undoing = more if role == "returns_" else {}
+                yield role + relation, _edges(relation, values, chosen, split, **kinds, **undoing)
 
     def _attributes(
         self, batch: pa.RecordBatch, found: dict[str, int], raw: dict[str, pa.Array], values: dict[str, pa.Array]

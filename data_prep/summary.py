@@ -102,6 +102,11 @@ def notes(
     return [*source.notes, *tables.notes, *(note for note, holds in applies.items() if holds)]
 
 
+def windows_of(split: dict[str, Any]) -> list[str]:
+    dates = {name: split[name] for name in ("validation_from", "test_from", "test_until") if name in split}
+    return [f"{name.replace('_', ' ')} {date}{' UTC' * (':' in date)}" for name, date in dates.items()]
+
+
 def describe(manifest: dict[str, Any]) -> str:
     summary, split = manifest["summary"], manifest["split"]
     lines = [", ".join(f"{count:,} {kind}s" for kind, count in manifest["counts"].items())]
@@ -115,9 +120,7 @@ def describe(manifest: dict[str, Any]) -> str:
             f"{degree['with_none']:,} {source}s have none"
         )
     lines.append(f"Split: {split['method']}, because {split['reason']}")
-    for part in ("validation", "test"):
-        if start := split.get(f"{part}_from"):
-            lines.append(f"  {part} from {start}{' UTC' * (':' in start)}")
+    lines += [f"  {window}" for window in windows_of(split)]
     lines.append(
         f"Held out with no training pair: {summary['cold_users']:,} users, {summary['cold_bundles']:,} bundles"
     )

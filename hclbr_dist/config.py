@@ -8,11 +8,13 @@ from hclbr_common.errors import InputError, suggestion
 from hclbr_common.options import option, validate
 from hclbr_common.watchdog import STALL_SECONDS
 
-_BASELINE = {"class": "hclbr.Hclbr", "features": "off"}
+_PUBLISHED = {"hard_negatives": 1, "item_view_from": "items"}
+_BASELINE = _PUBLISHED | {"class": "hclbr.Hclbr", "features": "off"}
 # Each model's class in models/, and the settings whose defaults it changes.
 MODELS: dict[str, dict[str, Any]] = {
     "hclbr": {"class": "hclbr.Hclbr", "rerank": True},
-    "multicbr": {"class": "multicbr.MultiCbr", "layers": 2, "ucl_weight": 0.05, "view_weights": (0.5, 0.2, 0.6)},
+    "multicbr": _PUBLISHED
+    | {"class": "multicbr.MultiCbr", "layers": 2, "ucl_weight": 0.05, "view_weights": (0.5, 0.2, 0.6)},
     "crosscbr": _BASELINE | {"ucl_directions": "item_to_bundle", "scl_weight": 0.0},
     "lightgcn": _BASELINE | {"item_view": False, "normalize_layers": False, "augmentation": "none"},
     "bpr": _BASELINE | {"item_view": False, "layers": 0, "augmentation": "none"},
@@ -50,11 +52,15 @@ class Config:
     layers: int = option(1, "K, the propagation layers", 0, 6)
     normalize_layers: bool = option(True, "L2-normalise each propagated layer before the sum")
     item_view: bool = option(True, "Use the item view, and with it the contrastive terms")
+    item_view_from: Literal["items", "bundles"] | None = option(
+        None, "A user's side of the item view: their items, or where there are none, their bundles' items"
+    )
     view_weights: tuple[float, ...] | None = option(None, "A factor for each of the model's views")
     features: Literal["auto", "off"] = option("auto", "Add each node's encoded attributes to its row")
     augmentation: Literal["none", "edge", "message"] = option("edge", "What is dropped in training")
     dropout: float = option(0.4, "ρ, the rate of the augmentation", 0, 0.95)
     temperature: float = option(0.25, "τ, in all contrastive terms", 0.02)
+    hard_negatives: int | None = option(None, "BPR takes the highest-scoring of this many negatives", 1, 256)
     ucl_weight: float | None = option(None, "λ1 on each UCL term")
     ucl_directions: Literal["both", "item_to_bundle"] = option("both", "Which view's nodes are anchors")
     scl_weight: float = option(0.01, "λ1 on each SCL term")
@@ -69,7 +75,7 @@ class Config:
     validation_users: int | None = option(None, "The most users that validation ranks", 1)
     test_users: int | None = option(None, "The most users that the test and baselines rank", 1)
     rerank: bool = option(True, "Fit the reranker on validation pairs")
-    refit: bool = option(True, "Train briefly on every known pair before serving")
+    refit: bool = option(True, "Train briefly on the newer pairs before a backtest, and before serving")
     init_from: str | None = option(None, "A finished RUN whose tables start this one, matched by ID")
 
     cecf_theta: float = option(0.7, "θ, the weight of CECF's in-clique probability", 0, 1)

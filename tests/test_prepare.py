@@ -21,7 +21,7 @@ from hclbr_common.storage import Location
 from hclbr_dist import InputError, PrepareOptions, SynthOptions
 from tests.helpers import all_edges, edges, ids, prepared, random_tables, write_source
 
-TRAIN, VALIDATION, TEST, WITHHELD, RETURNED = Split
+TRAIN, VALIDATION, TEST, WITHHELD, RETURNED = list(Split)[:5]
 
 
 @settings(max_examples=10)

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from data_prep.dataset import MICROSECONDS
 from data_prep.reading.arrays import NO_TEXT, is_number, without_placeholders
 from data_prep.reading.origin import Origin
 from data_prep.sql import Connection, lazy_database
 from hclbr_common.errors import InputError
 
-MICROSECONDS = 10**6
 DAY = 86_400 * MICROSECONDS
 # Ends the name of the column that holds a timestamp's other reading.
 MONTH_FIRST = " month first"

@@ -1,29 +1,21 @@
 """Everything that validation pairs decide after training: the reranker's weights, and who is served how."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from data_prep.options import ENOUGH_USERS
-from hclbr_common.hashing import salt_for, uniform
-from hclbr_common.sets import sorted_set
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.evaluation import metrics
 from hclbr_dist.evaluation.heldout import HeldOut
+from hclbr_dist.evaluation.teaching import ENOUGH_COLD_USERS, Fit, Window, Windows
 from hclbr_dist.ops.topk import Ranked, unranked
 from hclbr_dist.ranking.calibration import fit_calibration
-from hclbr_dist.ranking.features import candidates_for
-from hclbr_dist.ranking.reranker import FOLDS, Examples, fit_reranker
 from hclbr_dist.ranking.scorer import Scorer
-from hclbr_dist.ranking.simple import SHORTLIST, searched_once
-from hclbr_dist.ranking.state import CandidatePool, State
+from hclbr_dist.ranking.simple import PARTIAL, SHORTLIST, searched_once
+from hclbr_dist.ranking.state import State
 
-MOST_USERS_FITTED, USERS_PER_PART = 6000, 256
-UNDESCRIBED_SHARE = 0.25
-# With fewer validation users who lack a history, the cold paths are judged on everyone.
-ENOUGH_COLD_USERS = 100
-# Weights for bundles with no buyer, fitted on fewer of them than this, learn those few and can invert a ranking.
-ENOUGH_LAUNCHES = 30
 # In standard errors. Several methods challenge, day after day, so it is wider than one test would need.
 CLEAR_GAP = 2.5
 
@@ -34,16 +26,24 @@ def baseline_methods(state: State) -> list[str]:
         "popularity": True,
         "recent_popularity": "recent" in state.popularity,
         "item_overlap": True,
+        "item_knn": True,
         "cecf": state.catalogue.has_demographics,
     }
     return [method for method, is_present in present.items() if is_present]
 
 
-class _Trial:
+class Choice(NamedTuple):
+    scorer: Scorer
+    # Its cross-fitted validation lists, and the NDCG@20 behind each choice.
+    lists: np.ndarray
+    scores: dict[str, dict[str, float]]
+    fit: Fit | None
+
+
+class _Trial(Window):
     def __init__(self, state: State, validation: HeldOut, group: ProcessGroup) -> None:
-        self.pool, self.group = CandidatePool(state, device=group.device), group
-        self.audience, self.truth = searched_once(self.pool, validation.audience(state)), validation.bundles
-        self.fitted = uniform(validation.users, salt_for("fitting")) * validation.scored < MOST_USERS_FITTED
+        super().__init__(state, validation, group)
+        self.audience = searched_once(self.pool, self.audience)
         self.ranked: dict[str, Ranked] = {}
         self.scores: dict[str, dict[str, float]] = {}
 
@@ -67,71 +67,50 @@ class _Trial:
 
     def rank(self, method: str, scorer: Scorer) -> Ranked:
         if method not in self.ranked:
-            alone = replace(scorer, method=method) if method == "item_overlap" else scorer.only(method)
+            alone = replace(scorer, method=method) if method in PARTIAL else scorer.only(method)
             self.ranked[method] = alone.rank(self.pool, self.audience, SHORTLIST)[:2]
         return self.ranked[method]
 
-    def cross_fit(self, warm: np.ndarray, scorer: Scorer, earlier: Scorer) -> Scorer:
-        """Fit the reranker, and rank for each user with weights that never saw their pairs."""
-        folds = [np.flatnonzero(warm & (self.audience.numbers % FOLDS == fold)) for fold in range(FOLDS)]
-        layout = candidates_for(self.pool, self.audience.take(np.arange(0)), SHORTLIST)
-        scorer = replace(scorer, gates=layout.gate_names, features=layout.feature_names)
-        # Some users' demographics are hidden, so that it also learns to rank for new users who give none.
-        hide = uniform(self.audience.numbers, salt_for("hiding demographics")) < UNDESCRIBED_SHARE
-        taught = replace(self.audience, cliques=np.where(hide, self.pool.state.no_clique, self.audience.cliques))
-        examples = []
-        for fold in folds:
-            rows = fold[self.fitted[fold]]
-            parts = np.split(rows, range(USERS_PER_PART, len(rows), USERS_PER_PART))
-            examples.append(
-                [
-                    Examples.of(candidates_for(self.pool, taught.take(part), SHORTLIST), self.truth.take(part))
-                    for part in parts
-                ]
-            )
-        held_out = self.truth.packed().values
-        launched = self.group.all_gather(sorted_set(held_out[self.pool.state.popularity["bundle"][held_out] == 0]))
-        is_frozen = (np.array(layout.gate_names) == "no_buyers") & (len(set().union(*launched)) < ENOUGH_LAUNCHES)
-        whole, apart = fit_reranker(examples, self.group, earlier.weights_for(layout, missing=np.nan), is_frozen)
-        del examples
-        products, scores = self.ranked["reranker"] = unranked(len(self.audience), SHORTLIST)
-        for rows, weights in zip(folds, apart, strict=True):
-            held_apart = replace(scorer.only("reranker"), weights=weights.tolist())
-            products[rows], scores[rows], _ = held_apart.rank(self.pool, self.audience.take(rows), SHORTLIST)
-        return replace(scorer, weights=whole.tolist())
+    def cross_fit(self, fit: Fit) -> None:
+        """Rank for each user with weights that never saw their pairs."""
+        for ranker in fit.certainty:
+            products, scores = self.ranked[ranker] = unranked(len(self.audience), SHORTLIST)
+            for nth, scorer in enumerate(fit.apart):
+                rows = np.flatnonzero(self.fold(nth) & (self.has_history | (ranker != "reranker")))
+                products[rows], scores[rows], _ = scorer.only(ranker).rank(
+                    self.pool, self.audience.take(rows), SHORTLIST
+                )
 
 
-def choose(
-    state: State, validation: HeldOut, group: ProcessGroup, earlier: Scorer | None = None
-) -> tuple[Scorer, np.ndarray, dict[str, dict[str, float]]]:
-    """The scorer, its cross-fitted validation lists, and the NDCG@20 behind each choice.
+def choose(state: State, validation: HeldOut, windows: Windows, group: ProcessGroup, earlier: Scorer | None) -> Choice:
+    """The reranker also learns from earlier `windows`, until it has enough users.
 
     A warm start departs from the `earlier` run's scorer only as far as its own validation pairs justify.
     """
     trial, config, earlier = _Trial(state, validation, group), state.config, earlier or Scorer("", "", "")
     own = "embeddings" if config.has_embeddings else config.model
     scorer = Scorer(own, "cecf_cliques" if own == "cecf" else "popularity", "popularity")
-    warm = (trial.audience.bundles.lengths > 0) | (trial.audience.items.lengths > 0)
+    warm, fit = trial.has_history, None
+    if config.rerank and trial.count(warm):
+        trial.cross_fit(fit := Fit(trial, windows, scorer, earlier))
+        scorer = fit.scorer
+    # A ranker that several windows have taught is not given up on the word of one small window.
+    taught = list(fit.certainty) if fit and fit.earlier_windows else []
     if config.has_embeddings:
-        cold = ~warm if sum(group.all_gather(int((~warm).sum()))) >= ENOUGH_COLD_USERS else np.ones_like(warm)
-        popular = [method for method in baseline_methods(state) if "popularity" in method]
-        cold_method = demographic_method = trial.best("nothing", popular, cold, scorer, earlier.cold_method)
+        # With too few validation users who lack a history, the cold paths are judged on everyone.
+        cold = ~warm if trial.count(~warm) >= ENOUGH_COLD_USERS else np.ones_like(warm)
+        trends = ["trend_ranker"] * bool(fit and "trend_ranker" in fit.certainty)
+        popular, favoured = [m for m in baseline_methods(state) if "popularity" in m], "".join(taught[1:])
+        cold_method = method = trial.best("nothing", popular + trends, cold, scorer, earlier.cold_method or favoured)
         if state.catalogue.has_demographics:
-            demographic_method = trial.best(
-                "demographics",
-                [cold_method, "cecf_cliques", "clique_popularity"],
-                cold,
-                scorer,
-                earlier.demographic_method,
-            )
-        scorer = Scorer(own, demographic_method, cold_method)
-    if config.rerank and any(group.all_gather(bool(warm.any()))):
-        scorer = trial.cross_fit(warm, scorer, earlier)
+            methods = [cold_method, "cecf_cliques", "clique_popularity"]
+            method = trial.best("demographics", methods, cold, scorer, earlier.demographic_method or favoured)
+        scorer = replace(scorer, demographic_method=method, cold_method=cold_method)
+    if fit:
         # A run without a reranker made no choice.
-        incumbent = earlier.method if earlier.weights else ""
-        scorer = replace(
-            scorer, method=trial.best("history", [*baseline_methods(state), "reranker"], warm, scorer, incumbent)
-        )
+        incumbent = earlier.method if earlier.weights else "".join(taught[:1])
+        methods = [*baseline_methods(state), "reranker"]
+        scorer = replace(scorer, method=trial.best("history", methods, warm, scorer, incumbent))
 
     routes, (lists, _), calibrations = scorer.methods_for(state, trial.audience), unranked(len(warm), SHORTLIST), {}
     for method in dict.fromkeys((scorer.method, scorer.demographic_method, scorer.cold_method)):
@@ -146,4 +125,4 @@ def choose(
             group,
             earlier.calibrations.get(method),
         )
-    return replace(scorer, calibrations=calibrations), lists, trial.scores
+    return Choice(replace(scorer, calibrations=calibrations), lists, trial.scores, fit)

@@ -78,7 +78,7 @@ class Comparison:
             for name, found in zip(self.names[1:], self.differences, strict=True)
             if found is None
         ] + [
-            f"{name} has trained on {share:.0%} of the pairs that this dataset's runs held out for validation, which "
+            f"{name} has trained on {share:.0%} of the pairs that this dataset's runs held out, which "
             "favours it. Prepare the dataset with --validation-from set to where that run's data ends."
             for name, share in self.head_starts.items()
         ]
@@ -117,8 +117,8 @@ def _compared(opened: list[Run], data: Dataset | None) -> Comparison:
         )
     reports = [run.metrics() | result.report for run, result in zip(opened, results, strict=True)]
     head_starts = {}
-    if data and any(run.fingerprint == data.fingerprint for run in opened):
+    if data and (rival := next((run for run in opened if run.fingerprint == data.fingerprint), None)):
         for name, run in zip(names, opened, strict=True):
-            if run.fingerprint != data.fingerprint and (share := head_start(run, data)) > FAIR_HEAD_START:
+            if run.fingerprint != data.fingerprint and (share := head_start(run, rival, data)) > FAIR_HEAD_START:
                 head_starts[name] = share
     return Comparison(names, settings, reports, differences, head_starts)

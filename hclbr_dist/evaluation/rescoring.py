@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from data_prep.dataset import KINDS, TRAINING, Dataset, Split, ends
+from data_prep.dataset import BACKTEST, KINDS, TESTING, TRAINING, VALIDATING, Dataset, ends
 from data_prep.generations import held_dataset
 from data_prep.idmap import UNKNOWN
 from hclbr_common.errors import InputError
 from hclbr_common.progress import say
+from hclbr_common.sets import among, marks
 from hclbr_common.storage import PathLike
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.evaluation.heldout import HeldOut, Seen
@@ -57,7 +58,7 @@ def score_together(runs: Sequence[Run], dataset: Dataset) -> list[Results]:
         Inherited(run.model_folder, dataset.counts) if run in own else SeenPairs(run, dataset) for run in runs
     ]
     most = min(run.config.test_users or 1 for run in runs)
-    test = HeldOut.read(dataset, Split.TEST, most, ProcessGroup(), seen)
+    test = HeldOut.read(dataset, TESTING, most, ProcessGroup(), seen)
     for run in own:
         # It has vectors only for the users that it scored.
         test = test.within(Arrays(run.model_folder / RESULTS).whole("pairs"))
@@ -65,11 +66,13 @@ def score_together(runs: Sequence[Run], dataset: Dataset) -> list[Results]:
         raise InputError(f"{dataset.location} has no test pair that these runs have not trained on. Bring newer data.")
     results = []
     for run in runs:
-        state = State(run.model_folder, "evaluation" if run in own else "serving", run.config)
-        state, audience, truth = (
-            (state, test.audience(state), test.bundles) if run in own else _translated(run, state, dataset, test)
+        state = State(run.model_folder, name := "evaluation" if run in own else "serving", run.config)
+        state, audience, truth, offered = (
+            (state, test.audience(state), test.bundles, test.offered)
+            if run in own
+            else _translated(run, state, dataset, test)
         )
-        result = evaluate_on(state, Scorer.of(run), audience, truth, ProcessGroup())
+        result = evaluate_on(state, Scorer.of(run, name), audience, truth, offered, ProcessGroup())
         result.report |= {
             "users": {"test": sampling(test, result.per_user[SERVED])},
             "test_set": identity(dataset.fingerprint, test.pairs()),
@@ -78,15 +81,20 @@ def score_together(runs: Sequence[Run], dataset: Dataset) -> list[Results]:
     return results
 
 
-def head_start(run: Run, dataset: Dataset) -> float:
-    """The share of the dataset's validation pairs that a run of other data has trained on."""
-    most = run.config.validation_users or 1
-    validation = HeldOut.read(dataset, Split.VALIDATION, most, ProcessGroup())
-    unseen = validation.bundles.without(SeenPairs(run, dataset)(validation.users))
-    return 1 - len(unseen.values) / len(validation.bundles.values) if validation.scored else 0.0
+def head_start(run: Run, rival: Run, dataset: Dataset) -> float:
+    """The share that a run of other data has trained on, of the first pairs that this dataset's `rival` has not."""
+    if dataset.cuts:
+        pairs = Arrays(rival.model_folder / RESULTS).whole("pairs")
+    else:
+        pairs = HeldOut.read(dataset, VALIDATING, run.config.validation_users or 1, ProcessGroup()).pairs()
+    users, rows = np.unique(pairs >> 32, return_inverse=True)
+    is_seen = among(rows << 32 | pairs & 0xFFFFFFFF, SeenPairs(run, dataset)(users).keys())
+    return float(is_seen.mean()) if len(pairs) else 0.0
 
 
-def _translated(run: Run, state: State, dataset: Dataset, test: HeldOut) -> tuple[State, Audience, CSR]:
+def _translated(
+    run: Run, state: State, dataset: Dataset, test: HeldOut
+) -> tuple[State, Audience, CSR, np.ndarray | None]:
     """The test in a run's own numbers. What is new to it comes in as it would when serving."""
     catalogue = state.catalogue
     wanted = {"user": test.users} | {kind: np.arange(dataset.counts[kind]) for kind in KINDS[1:]}
@@ -98,7 +106,9 @@ def _translated(run: Run, state: State, dataset: Dataset, test: HeldOut) -> tupl
         say(f"{listed} in {dataset.location} are new to {run.location}. Is it the same catalogue?")
 
     def training(relation: str, sources: np.ndarray) -> CSR:
-        return read_csr(dataset, relation, sources, TRAINING).renumbered(theirs[ends(relation)[1]])
+        return read_csr(dataset, relation, sources, BACKTEST if dataset.cuts else TRAINING).renumbered(
+            theirs[ends(relation)[1]]
+        )
 
     if (theirs["bundle"] == UNKNOWN).any():
         # Only the content encoder can say anything of a new item.
@@ -117,20 +127,24 @@ def _translated(run: Run, state: State, dataset: Dataset, test: HeldOut) -> tupl
     audience = state.with_events(state.known_users(theirs["user"]), bundles, items)
     hidden = audience.hidden.union(histories[0]).union(training("disliked_user_bundle", test.users))
     hidden = hidden.union(test.leaked.renumbered(theirs["bundle"]))
-    return state, replace(audience, hidden=hidden), test.bundles.renumbered(theirs["bundle"])
+    offered = None if test.offered is None else marks(theirs["bundle"][test.offered], state.count("bundle"))
+    return state, replace(audience, hidden=hidden), test.bundles.renumbered(theirs["bundle"]), offered
 
 
 def _profit_curve(run: Run) -> list[dict[str, float]]:
     """As β moves: Recall@20, and the profit that a user's next purchase is expected to bring from the list."""
-    state, scorer = State(run.model_folder, "evaluation", run.config), Scorer.of(run)
+    state, scorer = State(run.model_folder, "evaluation", run.config), Scorer.of(run, "evaluation")
     profits = state.catalogue.needed("profit", "--profit-curve")
-    pairs = Arrays(run.model_folder / RESULTS).whole("pairs")
+    pairs = (stored := Arrays(run.model_folder / RESULTS)).whole("pairs")
     if not len(pairs):
         raise InputError(f"--profit-curve needs test pairs, and {run.location} had none.")
     users, rows = np.unique(pairs >> 32, return_inverse=True)
     truth = CSR.from_keys(rows << 32 | pairs & 0xFFFFFFFF, len(users))
     test = HeldOut(users, truth, Inherited(run.model_folder, state.catalogue.counts)(users), len(users), len(users))
-    audience, pool = test.audience(state), CandidatePool(state)
+    audience, pool = (
+        test.audience(state),
+        CandidatePool(state, stored.whole("offered") > 0 if "offered" in stored else None),
+    )
     ranking = scorer.rank(pool, audience, SHORTLIST)
     chances, curve = scorer.probabilities(ranking, pool, audience, filtered=False), []
     for beta in BETAS:

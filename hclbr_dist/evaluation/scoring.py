@@ -1,7 +1,7 @@
 """Scoring a scorer and its baselines on held-out pairs."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,7 @@ def sampling(held_out: HeldOut, values: np.ndarray) -> dict[str, Any]:
         "of": held_out.population,
         "sampled": held_out.scored < held_out.population,
         "seen_pairs_left_out": held_out.left_out,
+        "pairs_not_on_offer": held_out.not_offered,
     }
     return facts | ({"margin_95": metrics.margins(values)} if len(values) else {})
 
@@ -49,8 +50,10 @@ def _band(counts: np.ndarray) -> np.ndarray:
     return np.searchsorted(BANDS, counts, "right") - 1
 
 
-def evaluate_on(state: State, scorer: Scorer, audience: Audience, truth: CSR, group: ProcessGroup) -> Results:
-    pool = CandidatePool(state, device=group.device)
+def evaluate_on(
+    state: State, scorer: Scorer, audience: Audience, truth: CSR, offered: np.ndarray | None, group: ProcessGroup
+) -> Results:
+    pool = CandidatePool(state, offered, device=group.device)
     searched = searched_once(pool, audience)
     ranked = {m: scorer.only(m).rank(pool, searched, metrics.DEPTH).products for m in baseline_methods(state)}
     served = ranked[SERVED] = scorer.rank(pool, searched, metrics.DEPTH).products
@@ -75,7 +78,7 @@ def evaluate_on(state: State, scorer: Scorer, audience: Audience, truth: CSR, gr
         "by_bundle_popularity": _by_popularity(state, served[:, :20], truth, group),
         "coverage@20": np.count_nonzero(sorted_set(joined(sorted_set(served[:, :20].ravel()), group)) >= 0)
         / state.count("bundle"),
-        "cold_bundles": _among_cold_bundles(state, scorer, audience, truth, group),
+        "cold_bundles": _among_cold_bundles(pool, scorer, audience, truth, group),
     }
     return Results(report, per_user)
 
@@ -93,14 +96,31 @@ def _by_popularity(state: State, top: np.ndarray, truth: CSR, group: ProcessGrou
 
 
 def _among_cold_bundles(
-    state: State, scorer: Scorer, audience: Audience, truth: CSR, group: ProcessGroup
+    pool: CandidatePool, scorer: Scorer, audience: Audience, truth: CSR, group: ProcessGroup
 ) -> dict[str, float]:
     """Metrics when only bundles with no training pair are ranked, and only they count."""
-    cold = state.popularity["bundle"] == 0
-    truth = truth.renumbered(np.where(cold, np.arange(len(cold)), -1))
+    state = pool.state
+    truth = truth.among(cold := pool.allowed & (state.popularity["bundle"] == 0))
     rows = np.flatnonzero(truth.lengths)
     ranked = scorer.rank(CandidatePool(state, cold, device=group.device), audience.take(rows), metrics.DEPTH).products
     return metrics.means(joined(metrics.per_user(ranked, truth.take(rows)), group))
+
+
+def with_repeats(state: State, scorer: Scorer, purchases: HeldOut, group: ProcessGroup) -> dict[str, Any]:
+    """Against all of a window's purchases, first or not: the usual lists, and those of `allow_repeats`."""
+    pool, audience = CandidatePool(state, purchases.offered, device=group.device), purchases.audience(state)
+    truth, allowing = purchases.bundles, replace(audience, hidden=state.hidden(audience, allow_repeats=True))
+    usual, repeating = (scorer.rank(pool, own, metrics.DEPTH).products for own in (audience, allowing))
+    repeats = truth.without(truth.without(audience.bundles))
+    rows, counts = np.flatnonzero(repeats.lengths), np.array([len(repeats.values), len(truth.values)])
+    again, bought = group.all_reduce(counts)
+    return {
+        "users": purchases.scored,
+        "repeat_share": float(again / max(bought, 1)),
+        "default": metrics.means(joined(metrics.per_user(usual, truth), group)),
+        "allow_repeats": metrics.means(joined(metrics.per_user(repeating, truth), group)),
+        "repeats_alone": metrics.means(joined(metrics.per_user(repeating[rows], repeats.take(rows)), group)),
+    }
 
 
 def identity(fingerprint: str, pairs: np.ndarray) -> str:

@@ -1,5 +1,7 @@
 """Every pair that a run's tables have trained on, through any chain of warm starts. None may be scored again."""
 
+from functools import reduce
+
 import numpy as np
 
 from data_prep.dataset import TRAINING, Dataset, share
@@ -13,7 +15,7 @@ from hclbr_dist.ranking.catalogue import Catalogue
 from hclbr_dist.ranking.scorer import Scorer
 from hclbr_dist.store.arrays import INDEX, Arrays, ArrayWriter
 from hclbr_dist.store.run import INHERITED, SCORER, Run
-from hclbr_dist.store.snapshot import stored_graph
+from hclbr_dist.store.snapshot import RETURNED, stored_graph
 
 USERS_AT_ONCE = 1 << 19
 
@@ -29,13 +31,15 @@ class SeenPairs:
         # A purchase that was returned after the cut is in the evaluation state alone.
         states = (Arrays(folder / name) for name in ("serving", "evaluation"))
         self._own = [stored_graph(arrays, "user_bundle", catalogue.counts) for arrays in states]
+        if f"{RETURNED}.values" in (evaluation := Arrays(folder / "evaluation")):
+            self._own.append(stored_graph(evaluation, RETURNED, catalogue.counts))
         absent = self._inherited.absent
         users, products = self._users.numbers_of_keys(absent[:, 0]), bundles.numbers_of_keys(absent[:, 1])
         back = (users != UNKNOWN) & (products != UNKNOWN)
         self._back, self._still_absent = np.sort(users[back].astype(np.int64) << 32 | products[back]), absent[~back]
 
     def _in_their_numbers(self, users: np.ndarray) -> CSR:
-        return self._own[0].take(users).union(self._own[1].take(users)).union(self._inherited(users))
+        return reduce(CSR.union, (lists.take(users) for lists in self._own), self._inherited(users))
 
     def __call__(self, users: np.ndarray) -> CSR:
         theirs = self._theirs["user"].numbers_from(self._users, users)

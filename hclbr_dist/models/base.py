@@ -4,6 +4,7 @@ import importlib
 from abc import ABC, abstractmethod
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hclbr_common.errors import InputError
@@ -26,13 +27,12 @@ Terms = dict[str, tuple[float, Tensor]]
 class Model(nn.Module, ABC):
     """The tables are the engine's. Any parameter that a model holds is dense, and is trained and saved for it."""
 
-    # How many negatives a batch shares, beside the one for each pair.
-    shared_negatives = 0
-
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config, self.views = config, self.declare_views(config)
         self.encoder: ContentEncoder | None = None
+        # How many negatives a batch shares, beside the one for each pair.
+        self.shared_negatives = config.scl_negatives if (config.hard_negatives or 1) > 1 else 0
         # Of the contrastive products.
         self.precision: torch.dtype = getattr(torch, config.precision or "float32")
 
@@ -59,6 +59,27 @@ class Model(nn.Module, ABC):
     def score(self, embeddings: Named, users: Tensor, bundles: Tensor) -> Tensor:
         """The sum of the embeddings' dot products. Search relies on that form."""
         return torch.stack([pair_dots(rows, users, rows, bundles) for rows in embeddings.values()]).sum(0)
+
+    def bpr(self, embeddings: Named, batch: Batch) -> Tensor:
+        negative = (
+            self.hardest_negatives(embeddings, batch) if (self.config.hard_negatives or 1) > 1 else batch.negative
+        )
+        return F.softplus(
+            self.score(embeddings, batch.user, negative) - self.score(embeddings, batch.user, batch.positive)
+        ).mean()
+
+    @torch.no_grad()
+    def hardest_negatives(self, embeddings: Named, batch: Batch) -> Tensor:
+        """For each pair, the highest-scoring of its own negative and its turn of the shared ones."""
+        pairs, count = len(batch.user), self.config.hard_negatives or 1
+        turns = torch.arange(pairs * (count - 1), device=batch.user.device).view(pairs, -1) % len(
+            batch.shared_negatives
+        )
+        options = torch.cat([batch.negative[:, None], batch.shared_negatives[turns]], 1)
+        detached = {name: rows.detach() for name, rows in embeddings.items()}
+        scores = self.score(detached, batch.user.repeat_interleave(count), options.flatten()).view(pairs, count)
+        scores[:, 1:].masked_fill_(batch.chosen_negatives[batch.user[:, None], turns], -torch.inf)
+        return options.gather(1, scores.argmax(1, keepdim=True)).flatten()
 
     @property
     def relations(self) -> set[str]:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hclbr_dist.config import Config
 from hclbr_dist.models.base import Model, Named, Terms
-from hclbr_dist.models.losses import Batch, bpr, info_nce
+from hclbr_dist.models.losses import Batch, info_nce
 from hclbr_dist.models.views import View, light_gcn, mean
 from hclbr_dist.ops.aggregate import unit_rows
 from hclbr_dist.ops.similarity import exp_sums, pair_dots
@@ -14,21 +14,23 @@ from hclbr_dist.ops.similarity import exp_sums, pair_dots
 class Hclbr(Model):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.shared_negatives = config.scl_negatives if config.item_view and config.scl_weight else 0
+        if config.item_view and config.scl_weight:
+            self.shared_negatives = config.scl_negatives
 
     def declare_views(self, config: Config) -> dict[str, View]:
         layers = [1.0] * config.layers, config.normalize_layers
         # Equations 1 and 2, and then 3 to 5.
         bundle_view = [light_gcn("user_bundle", *layers)]
         item_view = [light_gcn("user_item", *layers), mean("bundle_item")]
+        if config.item_view_from == "bundles":
+            item_view = [mean("bundle_item"), light_gcn("user_bundle", *layers)]
         return {"bundle_view": bundle_view} | ({"item_view": item_view} if config.item_view else {})
 
     def loss_terms(self, embeddings: Named, batch: Batch) -> Terms:
         """Equations 10 and 11, less λ2, which the optimiser applies. A contrast is named after its anchors' view."""
         config = self.config
         # Equations 6 and 7.
-        scores = (self.score(embeddings, batch.user, bundles) for bundles in (batch.positive, batch.negative))
-        terms = {"bpr": (1.0, bpr(*scores))}
+        terms = {"bpr": (1.0, self.bpr(embeddings, batch))}
         if not config.item_view or not (config.ucl_weight or config.scl_weight):
             return terms
         bundle_view, item_view = unit_rows(embeddings["bundle_view"]), unit_rows(embeddings["item_view"])

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hclbr_dist.ops.similarity import exp_sums, pair_dots
@@ -39,10 +38,6 @@ class Batch(NamedTuple):
     chosen_negatives: Tensor
     users: Members
     positives: Members
-
-
-def bpr(positive_scores: Tensor, negative_scores: Tensor) -> Tensor:
-    return F.softplus(negative_scores - positive_scores).mean()
 
 
 def info_nce(first: Tensor, second: Tensor, nodes: Members, temperature: float, dtype: torch.dtype) -> list[Tensor]:

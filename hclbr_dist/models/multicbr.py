@@ -4,7 +4,7 @@ import torch
 
 from hclbr_dist.config import Config
 from hclbr_dist.models.base import Model, Named, Terms
-from hclbr_dist.models.losses import Batch, bpr, info_nce
+from hclbr_dist.models.losses import Batch, info_nce
 from hclbr_dist.models.views import Hop, View, light_gcn, mean
 from hclbr_dist.ops.aggregate import unit_rows
 
@@ -31,8 +31,7 @@ class MultiCbr(Model):
 
     def loss_terms(self, embeddings: Named, batch: Batch) -> Terms:
         config = self.config
-        scores = (self.score(embeddings, batch.user, bundles) for bundles in (batch.positive, batch.negative))
-        terms = {"bpr": (1.0, bpr(*scores))}
+        terms = {"bpr": (1.0, self.bpr(embeddings, batch))}
         if config.ucl_weight:
             # As in the authors' code, one augmented embedding stands on both sides of the contrast.
             fused = unit_rows(embeddings["fused"])

@@ -80,6 +80,11 @@ class CSR(NamedTuple):
         own = sorted_set(self.keys())
         return CSR.from_keys(own[~among(own, np.sort(other.keys()))], len(self.starts))
 
+    def among(self, marked: np.ndarray) -> "CSR":
+        """Only the values that a mask marks."""
+        keys = self.keys()
+        return CSR.from_keys(keys[marked[keys & 0xFFFFFFFF]], len(self.starts))
+
     def renumbered(self, new_numbers: np.ndarray) -> "CSR":
         """Sorted rows of the values' new numbers, less those that have a negative one."""
         rows, values = self.pairs()

@@ -1,6 +1,6 @@
 """Who is ranked for, and what comes out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import sparse
@@ -24,6 +24,9 @@ class Audience:
     hidden: CSR
     # Their best bundles by the embeddings, where several methods will rank them on one pool.
     nearest: Ranked | None = None
+    # Where the data has them: the bundles that were only viewed, and the marks of each of the three lists.
+    viewed: CSR | None = None
+    marks: dict[str, CSR] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -32,7 +35,8 @@ class Audience:
         vectors = None if self.vectors is None else self.vectors[rows]
         bundles, items, hidden = (lists.take(rows) for lists in (self.bundles, self.items, self.hidden))
         nearest = self.nearest and (self.nearest[0][rows], self.nearest[1][rows])
-        return Audience(self.numbers[rows], bundles, items, self.cliques[rows], vectors, hidden, nearest)
+        history = self.viewed and self.viewed.take(rows), {name: own.take(rows) for name, own in self.marks.items()}
+        return Audience(self.numbers[rows], bundles, items, self.cliques[rows], vectors, hidden, nearest, *history)
 
 
 def as_sparse(lists: CSR, columns: int, weights: np.ndarray | None = None) -> sparse.csr_array:

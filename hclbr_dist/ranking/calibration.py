@@ -6,6 +6,7 @@ from scipy.special import expit, log_expit, logsumexp
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.topk import NOTHING, Ranked, hits
+from hclbr_dist.ranking.features import RANKERS
 from hclbr_dist.ranking.reranker import Derivatives, newton
 from hclbr_dist.ranking.simple import SHORTLIST
 
@@ -14,7 +15,7 @@ def _inputs(method: str, scores: np.ndarray, unfiltered: np.ndarray, history_siz
     """A score counts relative to the user's best, before any filter."""
 
     def logits(values: np.ndarray) -> np.ndarray:
-        return np.maximum(values, -1e4) if method in ("embeddings", "reranker") else np.log(np.maximum(values, 1e-9))
+        return np.maximum(values, -1e4) if method in ("embeddings", *RANKERS) else np.log(np.maximum(values, 1e-9))
 
     shares = logits(scores) - logsumexp(logits(unfiltered[:, :SHORTLIST]), axis=1, keepdims=True)
     return np.stack(np.broadcast_arrays(1.0, shares + np.log(SHORTLIST), np.log1p(history_sizes)[:, None]), -1)
@@ -40,9 +41,9 @@ def fit_calibration(
         return loss, (chances - targets) @ inputs, inputs.T @ (inputs * (chances * (1 - chances))[:, None])
 
     if earlier:
-        bias, gain, by_history = newton(derivatives, np.array(earlier), np.full(3, 30.0), group, np.array(earlier))
+        bias, gain, by_history = newton(derivatives, np.array(earlier), 30 * np.eye(3), group, np.array(earlier))
     else:
-        bias, gain, by_history = newton(derivatives, np.array([-6.0, 0, 0]), np.array([0.01, 1, 1]), group)
+        bias, gain, by_history = newton(derivatives, np.array([-6.0, 0, 0]), np.diag([0.01, 1, 1]), group)
     # Even where validation cannot tell, a higher score stays a higher probability.
     return [float(bias), max(float(gain), 0.01), float(by_history)]
 

@@ -26,6 +26,7 @@ from hclbr_common.storage import Location
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.ranking.attributes import Grouping
+from hclbr_dist.ranking.availability import as_floats
 from hclbr_dist.store.arrays import INDEX, Arrays, ArrayWriter
 
 Id = str | int
@@ -190,8 +191,7 @@ class Catalogue:
         if (kind, name) not in self._values:
             if (column := self.column(kind, name)) is None:
                 return None
-            numbers = column.cast(pa.int64()) if pa.types.is_timestamp(column.type) else column
-            self._values[kind, name] = numbers.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+            self._values[kind, name] = as_floats(column)
         return self._values[kind, name]
 
     def needed(self, attribute: str, by: str) -> np.ndarray:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from hclbr_common.hashing import uniform
 from hclbr_common.sets import among
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.ops.csr import CSR
@@ -13,10 +15,12 @@ from hclbr_dist.ranking.features import Candidates
 
 FOLDS = 3
 # The prior on each standardised weight, in users' worth of evidence.
-RIDGE = 3.0
+RIDGE = 1.0
 # The same, when it is centred on the weights of the run that a warm start began from.
 INHERITED_RIDGE = 300.0
-MOST_STEPS, TOLERANCE = 25, 1e-5
+# For each user, at most. The gradient is exact, so the optimum is too.
+ROWS_IN_HESSIAN = 32
+MOST_STEPS, TOLERANCE = 25, 1e-4
 # The loss, its gradient and its Hessian.
 Derivatives = tuple[float, np.ndarray, np.ndarray]
 
@@ -28,14 +32,14 @@ def newton(
     group: ProcessGroup,
     centre: np.ndarray | float = 0.0,
 ) -> np.ndarray:
-    """Minimise a convex loss, summed over the workers, plus ridge · (weights - centre)² / 2."""
+    """Minimise a convex loss, summed over the workers, under a Gaussian prior whose precision matrix is `ridge`."""
 
     def summed(weights: np.ndarray) -> Derivatives:
         loss, gradient, hessian = derivatives(weights)
         total = group.all_reduce(np.concatenate([[loss], gradient, hessian.ravel()], dtype=np.float64))
         gradient, hessian = total[1 : len(weights) + 1], total[len(weights) + 1 :].reshape(len(weights), -1)
-        away = weights - centre
-        return total[0] + ridge @ away**2 / 2, gradient + ridge * away, hessian + np.diag(ridge)
+        pull = ridge @ (away := weights - centre)
+        return total[0] + pull @ away / 2, gradient + pull, hessian + ridge
 
     weights, (loss, gradient, hessian), reach = start, summed(start), 1.0
     for _ in range(MOST_STEPS):
@@ -54,66 +58,101 @@ def newton(
 class Examples:
     """Some users' candidates, for those who hold out at least one of them."""
 
-    # A row for each candidate, each gate's features side by side, centred within the user.
-    design: torch.Tensor
+    # A row for each candidate. The model's input is each gate times each feature.
+    features: torch.Tensor
+    gates: torch.Tensor
     owners: torch.Tensor
     # The weight of each held-out candidate, and their sum for each user.
     targets: torch.Tensor
     masses: torch.Tensor
+    # Decide which rows stand for the rest in the Hessian.
+    draws: torch.Tensor
 
     @classmethod
     def of(cls, candidates: Candidates, held_out: CSR) -> "Examples":
-        users, _ = candidates.bundles.pairs()
+        (users, _), keys = candidates.bundles.pairs(), candidates.bundles.keys()
         # Metrics count users equally and likelihood counts pairs equally; this lies between.
-        targets = among(candidates.bundles.keys(), held_out.keys()) / np.sqrt(held_out.lengths)[users]
+        targets = among(keys, held_out.keys()) / np.sqrt(held_out.lengths)[users]
         masses = np.bincount(users, targets, len(held_out.starts))
         rows = masses[users] > 0
-        gates, features = torch.from_numpy(candidates.gates[rows]), torch.from_numpy(candidates.features[rows])
-        design = (gates[:, :, None] * features[:, None]).flatten(1)
-        owners = torch.from_numpy(users[rows])
-        sums = torch.zeros(len(masses), design.shape[1]).index_add_(0, owners, design)
-        design -= (sums / torch.from_numpy(candidates.bundles.lengths).clamp(min=1)[:, None])[owners]
-        return cls(design, owners, torch.from_numpy(targets[rows]).float(), torch.from_numpy(masses).float())
+        inputs = candidates.features[rows], candidates.gates[rows], users[rows]
+        weights = targets[rows], masses, uniform(keys[rows])
+        return cls(*map(torch.from_numpy, inputs), *(torch.from_numpy(own).float() for own in weights))
+
+    def _by_user(self, values: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
+        return values.new_zeros(len(self.masses), *values.shape[1:]).index_add_(0, owners, values)
+
+    def _deviations(self, shares: torch.Tensor) -> torch.Tensor:
+        """A sample of inputs, each centred within its user, whose Gram matrix estimates that of all under `shares`."""
+        floor = self.masses[self.owners] / ROWS_IN_HESSIAN
+        rows = (shares > floor * self.draws).nonzero()[:, 0]
+        weights, owners = torch.maximum(shares, floor)[rows, None], self.owners[rows]
+        inputs = (self.gates[rows, :, None] * self.features[rows, None]).flatten(1)
+        means = self._by_user(inputs * weights, owners) / self._by_user(weights, owners).clamp(min=1e-9)
+        return inputs.sub_(means[owners]).mul_(weights.sqrt())
+
+    def squares(self) -> np.ndarray:
+        """Each input's variance among a user's candidates, summed over the users by their mass."""
+        evenly = (self.masses / self._by_user(torch.ones(len(self.owners)), self.owners))[self.owners]
+        return self._deviations(evenly).square().sum(0).double().numpy()
 
     def derivatives(self, weights: np.ndarray) -> Derivatives:
-        logits = self.design @ torch.from_numpy(weights).float()
-        peaks = torch.zeros(len(self.masses)).scatter_reduce_(0, self.owners, logits, "amax")
-        logits -= peaks[self.owners]
-        logits -= torch.zeros(len(self.masses)).index_add_(0, self.owners, logits.exp()).log()[self.owners]
+        matrix = torch.from_numpy(weights).float().view(self.gates.shape[1], -1)
+        logits = (self.features @ matrix.T * self.gates).sum(1)
+        logits -= torch.zeros(len(self.masses)).scatter_reduce_(0, self.owners, logits, "amax", include_self=False)[
+            self.owners
+        ]
+        logits -= self._by_user(logits.exp(), self.owners).log()[self.owners]
         expected = logits.exp() * self.masses[self.owners]
-        weighted = self.design * expected[:, None]
-        sums = torch.zeros(len(self.masses), len(weights)).index_add_(0, self.owners, weighted)
-        hessian = weighted.T @ self.design - sums.T @ (sums / self.masses.clamp(min=1e-9)[:, None])
-        gradient = sums.sum(0) - self.targets @ self.design
-        return -float(self.targets @ logits), gradient.double().numpy(), hessian.double().numpy()
+        gradient = (self.gates * (expected - self.targets)[:, None]).T @ self.features
+        hessian = (deviations := self._deviations(expected)).T @ deviations
+        return (
+            -float(self.targets.double() @ logits.double()),
+            gradient.flatten().double().numpy(),
+            hessian.double().numpy(),
+        )
+
+
+def _derivatives_on(parts: list[Examples]) -> Callable[[np.ndarray], Derivatives]:
+    def derivatives(weights: np.ndarray) -> Derivatives:
+        loss, gradient, hessian = 0.0, np.zeros(len(weights)), np.zeros((len(weights), len(weights)))
+        for own in (part.derivatives(weights) for part in parts):
+            loss, gradient, hessian = loss + own[0], gradient + own[1], hessian + own[2]
+        return loss, gradient, hessian
+
+    return derivatives
+
+
+class Posterior(NamedTuple):
+    """A weight for each gate and feature, and the precision matrix that says how sure the examples make them."""
+
+    weights: np.ndarray
+    precision: np.ndarray
+
+    def fitted(self, parts: list[Examples], group: ProcessGroup, start: np.ndarray | None = None) -> np.ndarray:
+        """The weights after some more examples."""
+        centre = self.weights.ravel()
+        start = centre if start is None else start.ravel()
+        return newton(_derivatives_on(parts), start, self.precision, group, centre).reshape(self.weights.shape)
 
 
 def fit_reranker(
-    folds: list[list[Examples]], group: ProcessGroup, earlier: np.ndarray, is_frozen: np.ndarray
-) -> tuple[np.ndarray, list[np.ndarray]]:
-    """The weights from all folds, and for each fold those fitted without it.
+    folds: list[list[Examples]], others: list[Examples], group: ProcessGroup, earlier: np.ndarray, is_frozen: np.ndarray
+) -> tuple[Posterior, list[np.ndarray]]:
+    """The fit to all folds and the `others`, and for each fold the weights fitted without it.
 
     `earlier` is NaN where it has none. A gate that `is_frozen` keeps its earlier weights, or none.
     """
-    size = folds[0][0].design.shape[1]
-
-    def derivatives_on(parts: list[Examples]) -> Callable[[np.ndarray], Derivatives]:
-        def derivatives(weights: np.ndarray) -> Derivatives:
-            each = [(0.0, np.zeros(size), np.zeros((size, size))), *(part.derivatives(weights) for part in parts)]
-            losses, gradients, hessians = zip(*each, strict=True)
-            return sum(losses), np.sum(gradients, 0), np.sum(hessians, 0)
-
-        return derivatives
-
-    parts = [part for fold in folds for part in fold]
-    squares = group.all_reduce(sum((part.design.square().sum(0).double().numpy() for part in parts), np.zeros(size)))
-    rows = sum(group.all_gather(sum(len(part.design) for part in parts)))
+    parts = [*others, *(part for fold in folds for part in fold)]
+    squares = group.all_reduce(sum((part.squares() for part in parts), np.zeros(earlier.size)))
+    mass = sum(group.all_gather(sum(float(part.masses.sum()) for part in parts)))
     # The floor keeps a gate that is hardly ever open from getting huge weights.
-    variances = (squares / max(rows, 1)).reshape(earlier.shape)
-    ridge = np.where(is_frozen[:, None], 1e12, np.where(np.isnan(earlier), RIDGE, INHERITED_RIDGE)).ravel()
-    ridge *= np.maximum(variances, 0.1 * variances[0]).ravel() + 1e-8
-    centre = np.nan_to_num(earlier.ravel().astype(np.float64))
-    whole = newton(derivatives_on(parts), centre, ridge, group, centre)
-    rest = ([part for other in folds if other is not fold for part in other] for fold in folds)
-    apart = [newton(derivatives_on(others), whole, ridge, group, centre) for others in rest]
-    return whole.reshape(variances.shape), [weights.reshape(variances.shape) for weights in apart]
+    variances = (squares / max(mass, 1)).reshape(earlier.shape)
+    ridge = np.where(is_frozen[:, None], 1e12, np.where(np.isnan(earlier), RIDGE, INHERITED_RIDGE))
+    ridge *= np.maximum(variances, 0.1 * variances[0]) + 1e-8
+    prior = Posterior(np.nan_to_num(earlier.astype(np.float64)), np.diag(ridge.ravel()))
+    whole = prior.fitted(parts, group)
+    apart = [
+        prior.fitted([part for part in parts if not any(part is own for own in fold)], group, whole) for fold in folds
+    ]
+    return Posterior(whole, prior.precision + group.all_reduce(_derivatives_on(parts)(whole.ravel())[2])), apart

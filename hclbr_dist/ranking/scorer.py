@@ -10,8 +10,8 @@ from hclbr_common.errors import Damaged
 from hclbr_dist.ops.topk import NOTHING, Ranked, listed, top_k_of_lists, unranked
 from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.ranking.calibration import probabilities
-from hclbr_dist.ranking.features import Candidates, candidates_for, signal_of
-from hclbr_dist.ranking.simple import METHODS, SHORTLIST
+from hclbr_dist.ranking.features import RANKERS, Candidates, signal_of
+from hclbr_dist.ranking.simple import METHODS, PARTIAL, SHORTLIST
 from hclbr_dist.ranking.state import CandidatePool, State
 from hclbr_dist.store.migrations import with_named_weights
 from hclbr_dist.store.run import SCORER, Run
@@ -45,11 +45,14 @@ class Scorer:
         return cls(**{entry.name: stored[entry.name] for entry in fields(cls)})
 
     @classmethod
-    def of(cls, run: Run) -> "Scorer":
+    def of(cls, run: Run, state_name: str = "serving") -> "Scorer":
+        """After a backtest, the one that serves has also learnt from the test window."""
+        is_apart = state_name == "evaluation" and run.metrics().get("split", {}).get("is_backtest")
+        file = (run.model_folder / state_name if is_apart else run.model_folder) / SCORER
         try:
-            return cls.from_json(read_checked(run.model_folder / SCORER))
+            return cls.from_json(read_checked(file))
         except KeyError as error:
-            raise Damaged(run.model_folder / SCORER) from error
+            raise Damaged(file) from error
 
     def weights_for(self, candidates: Candidates, missing: float = 0.0) -> np.ndarray:
         """The weights in the order of these candidates' gates and features, which another release may have changed."""
@@ -60,6 +63,10 @@ class Scorer:
             for own, wanted in ((self.gates, candidates.gate_names), (self.features, candidates.feature_names))
         )
         return padded[np.ix_(rows, columns)]
+
+    def with_weights(self, gates: list[str], weights: np.ndarray) -> "Scorer":
+        rows = dict(zip(self.gates, self.weights, strict=True)) | dict(zip(gates, weights.tolist(), strict=True))
+        return replace(self, gates=list(rows), weights=list(rows.values()))
 
     @property
     def signal_names(self) -> list[str]:
@@ -84,20 +91,20 @@ class Scorer:
             users = np.flatnonzero(methods == method)
             for rows in np.split(users, range(USERS_AT_ONCE, len(users), USERS_AT_ONCE)):
                 products[rows], scores[rows] = self._rank_by(method, pool, audience.take(rows), k)
-        if self.method == "item_overlap" != self.cold_method:
+        if self.method in PARTIAL and self.method != self.cold_method:
             self._fill(products, scores, pool, audience)
         return Ranking(products, scores, methods)
 
     def _rank_by(self, method: str, pool: CandidatePool, audience: Audience, k: int) -> Ranked:
-        if method != "reranker":
+        if method not in RANKERS:
             return METHODS[method](pool, audience, k)
-        candidates = candidates_for(pool, audience, k)
+        candidates = RANKERS[method](pool, audience, k)
         return top_k_of_lists(candidates.bundles, candidates.scores(self.weights_for(candidates)), k, audience.hidden)
 
     def _fill(self, products: np.ndarray, scores: np.ndarray, pool: CandidatePool, audience: Audience) -> None:
-        """Item overlap ranks only bundles that share an item. The cold method's follow them, scored 0."""
+        """The cold method's bundles follow those that a partial method ranked, scored 0."""
         rest = replace(audience, hidden=audience.hidden.union(listed(products)))
-        more, gaps = METHODS[self.cold_method](pool, rest, products.shape[1])[0], products == NOTHING
+        more, gaps = self._rank_by(self.cold_method, pool, rest, products.shape[1])[0], products == NOTHING
         products[gaps], scores[gaps] = more[gaps[:, ::-1]], 0
 
     def probabilities(

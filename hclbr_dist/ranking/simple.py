@@ -10,10 +10,13 @@ from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.topk import Ranked, listed, top_k_of_lists, unranked
 from hclbr_dist.ranking.audience import Audience, as_csr, through
 from hclbr_dist.ranking.state import CandidatePool
+from hclbr_dist.ranking.walks import nearest_bundles
 
 Method = Callable[[CandidatePool, Audience, int], Ranked]
 # How deep rankings go for the reranker's candidates, for calibration and for strategies.
 SHORTLIST = 100
+# These rank only the bundles that a history leads to.
+PARTIAL = ("item_overlap", "item_knn")
 OVERLAP_ENTRIES_AT_ONCE = 1 << 23
 
 
@@ -52,6 +55,11 @@ def item_overlap(pool: CandidatePool, audience: Audience, k: int) -> Ranked:
     return best, scores
 
 
+def item_knn(pool: CandidatePool, audience: Audience, k: int) -> Ranked:
+    """The sum of a bundle's cosines with the user's own, by their buyers. It counts those whom a walk finds."""
+    return nearest_bundles(audience, pool.state.links, pool.state.popularity["bundle"], pool.allowed, k)
+
+
 def _by_clique(table: str, pool: CandidatePool, audience: Audience, k: int) -> Ranked:
     model, (best, scores) = pool.state.cecf(pool.kind), unranked(len(audience), k)
     for clique in np.unique(audience.cliques):
@@ -79,6 +87,7 @@ METHODS: dict[str, Method] = {
     "popularity": popularity,
     "recent_popularity": recent_popularity,
     "item_overlap": item_overlap,
+    "item_knn": item_knn,
     "cecf": cecf,
     # For users with demographics alone: CECF with θ = 0, and what their own clique buys.
     "cecf_cliques": partial(_by_clique, "outside"),

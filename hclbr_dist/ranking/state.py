@@ -13,19 +13,22 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from data_prep.dataset import ends
+from data_prep.dataset import KINDS, ends
 from data_prep.idmap import UNKNOWN
 from hclbr_common.storage import Location
 from hclbr_common.tasks import thread_lock
 from hclbr_dist.config import Config
 from hclbr_dist.graph.fold_in import FoldIn
 from hclbr_dist.models.base import build_model, stored_model
+from hclbr_dist.models.vocabulary import MOST_TOKENS
 from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.topk import Ranked, top_k, top_k_of_order
 from hclbr_dist.ranking.audience import Audience, as_csr, as_sparse
 from hclbr_dist.ranking.catalogue import Catalogue
 from hclbr_dist.ranking.cecf import Cecf, purchases_by_group
+from hclbr_dist.ranking.history import after_purchases
 from hclbr_dist.ranking.search import Index
+from hclbr_dist.ranking.words import Words, bundle_words
 from hclbr_dist.store.arrays import Arrays
 from hclbr_dist.store.snapshot import Links, Snapshot
 
@@ -34,17 +37,25 @@ USERS_TUNING_INDEX = 300
 
 
 class State:
-    def __init__(self, model: Location, name: str, config: Config, copied_to: Location | None = None) -> None:
+    def __init__(
+        self, model: Location, name: str, config: Config, copied_to: Location | None = None, has_vectors: bool = True
+    ) -> None:
         """`name` is evaluation or serving. That folder of the model's may have been `copied_to` this machine."""
         self.config, self.catalogue = config, Catalogue(model)
         self.model, serves = None, name == "serving"
-        if config.has_embeddings:
+        if config.has_embeddings and has_vectors:
             self.model = stored_model(model, config) if serves else build_model(config)
         self.embedding_names = self.model.embedding_names() if self.model else []
         width = len(self.embedding_names) * config.embedding_size
         self._snapshot = snapshot = Snapshot(copied_to or model / name, self.catalogue.counts, width)
         self.links, self.popularity, self.bundle_vectors = snapshot.links, snapshot.popularity, snapshot.bundle_vectors
-        snapshot.arrays.map_all()
+        self.trends, self.words = snapshot.trends, None
+        # By kind of product, whether its events are dated, and have repeats or views.
+        self.events: dict[str, list[str]] = snapshot.arrays.facts.get("events", {})
+        if "word_weights" in (arrays := snapshot.arrays):
+            lists = (arrays.csr(f"{kind}_words", self.count(kind), MOST_TOKENS) for kind in KINDS[1:])
+            self.words = Words(next(lists), next(lists), arrays.whole("word_weights", (MOST_TOKENS,)))
+        arrays.map_all()
         if self.model and serves:
             (tables := Arrays(model / "tables")).map_all()
             self._fold_in = FoldIn(self.model, tables, snapshot.arrays, self.catalogue.counts, {})
@@ -58,7 +69,7 @@ class State:
     def count(self, kind: str) -> int:
         return len(self.popularity[kind])
 
-    def _once(self, key: object, make: Callable[[], Any]) -> Any:
+    def once(self, key: object, make: Callable[[], Any]) -> Any:
         if key not in self._made:
             with self._lock:
                 if key not in self._made:
@@ -73,12 +84,12 @@ class State:
             purchases = purchases_by_group(baskets, cliques, groups, shape)
             return Cecf(baskets, cliques, groups, self.popularity[kind], purchases, self.config)
 
-        return self._once(("cecf", kind), make)
+        return self.once(("cecf", kind), make)
 
     def vectors_on(self, device: torch.device | str) -> Tensor:
         vectors = self.bundle_vectors
         assert vectors is not None
-        return self._once(("vectors", str(device)), lambda: vectors.to(device))
+        return self.once(("vectors", str(device)), lambda: vectors.to(device))
 
     def index(self) -> Index:
         def make() -> Index:
@@ -86,7 +97,7 @@ class State:
             assert self.bundle_vectors is not None and sample.vectors is not None
             return Index(self.bundle_vectors, sample.vectors, sample.hidden)
 
-        return self._once("index", make)
+        return self.once("index", make)
 
     def sample_audience(self, which: int) -> Audience:
         """One of several fair, separate samples of the users who have bundles."""
@@ -115,11 +126,17 @@ class State:
             vectors.numpy()[numbers == UNKNOWN] = 0
         cliques = np.where(numbers == UNKNOWN, self.no_clique, self.catalogue.groups["user"][numbers]).astype(np.int16)
         audience = Audience(numbers.astype(np.int32), bundles, items, cliques, vectors, bundles)
+        audience.viewed = self._snapshot.viewed and _rows_of_known(self._snapshot.viewed, numbers)
+        audience.marks = {name: _rows_of_known(marks, numbers) for name, marks in self._snapshot.marks.items()}
         return replace(audience, hidden=self.hidden(audience))
 
     def with_events(self, audience: Audience, bundles: CSR, items: CSR, own: Tensor | None = None) -> Audience:
         """The users after some more purchases. A vector moves as its first layers do, and by a new user's `own` row."""
         longer = replace(audience, bundles=audience.bundles.union(bundles), items=audience.items.union(items))
+        lists = {"bundle": (audience.bundles, bundles, longer.bundles), "item": (audience.items, items, longer.items)}
+        longer.marks = audience.marks | {
+            kind: after_purchases(audience.marks[kind], *own) for kind, own in lists.items() if kind in audience.marks
+        }
         if audience.vectors is not None:
             no_rows = torch.zeros(len(audience), self.config.embedding_size)
             before, after = (
@@ -153,7 +170,13 @@ class State:
             item_user=CSR.joined([links.item_user, CSR.empty(added["item"])]) if added["item"] else links.item_user,
         )
         wider.popularity = {n: np.pad(own, (0, added.get(n, added["bundle"]))) for n, own in self.popularity.items()}
+        wider.trends = {kind: np.pad(own, ((0, added[kind]), (0, 0))) for kind, own in self.trends.items()}
         wider.catalogue, wider._made = catalogue, {}
+        if self.words and self.model and self.model.encoder:
+            tokens = {kind: self.model.encoder.vocabulary.tokens_of(kind, rows) for kind, rows in attributes.items()}
+            items = CSR.joined([self.words.item, tokens["item"]])
+            described = bundle_words(tokens["bundle"], contents, items, self.words.weights)
+            wider.words = self.words._replace(bundle=CSR.joined([self.words.bundle, described]), item=items)
         if self.bundle_vectors is not None:
             own = {kind: self.encoded(kind, rows) for kind, rows in attributes.items()}
             so_far = {kind: torch.cat([self._fold_in.added.get(kind, rows[:0]), rows]) for kind, rows in own.items()}

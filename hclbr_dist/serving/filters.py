@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 from data_prep.reading.amounts import as_counts
 from data_prep.reading.files import format_of
 from data_prep.reading.id_lists import as_id_table, read_id_file, text_ids
-from data_prep.reading.timestamps import DAY, MICROSECONDS, parse_timestamp
+from data_prep.reading.timestamps import MICROSECONDS, parse_timestamp
 from hclbr_common.errors import InputError
 from hclbr_common.storage import Location
 from hclbr_dist.config import RecommendOptions
+from hclbr_dist.ranking.availability import AVAILABILITY, is_available
 from hclbr_dist.ranking.catalogue import Catalogue
 
 # Columns that would make a row of a filter hold for some users only, or not at all.
@@ -95,13 +96,8 @@ def on_offer(catalogue: Catalogue, options: RecommendOptions) -> Offered:
     if options.exclude is not None:
         allowed[catalogue.look_up(kind, listed_ids(options.exclude, "exclude", kind, catalogue))[0]] = False
     if not options.ignore_availability:
-        now, before = timestamp_of(options), np.count_nonzero(allowed)
-        start, end = (catalogue.values(kind, f"available_{edge}") for edge in ("from", "to"))
-        if start is not None:
-            allowed &= ~(now < start)
-        if end is not None:
-            # A date with no time of day includes that day.
-            allowed &= ~(now > end) | (end == now // DAY * DAY)
+        before = np.count_nonzero(allowed)
+        allowed &= is_available(timestamp_of(options), *(catalogue.values(kind, name) for name in AVAILABILITY))
         unavailable = int(before - np.count_nonzero(allowed))
     if options.beta:
         catalogue.needed("profit", "--beta")

@@ -49,7 +49,7 @@ class Recommender:
         if not run.model_folder.exists() and Run.open(run.location).model_folder != run.model_folder:
             raise InputError(f"{run.location} has been trained further since it was loaded. Load it again.")
         self.run, self.state = run, State(run.model_folder, state_name, run.config)
-        self.scorer, self._state_name, self._adding = Scorer.of(run), state_name, thread_lock()
+        self.scorer, self._state_name, self._adding = Scorer.of(run, state_name), state_name, thread_lock()
         self._added: list[_Addition] = []
         self._pools: dict[tuple[Any, ...], CandidatePool] = {}
         for addition in added:

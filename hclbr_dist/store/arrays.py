@@ -23,6 +23,7 @@ class ArrayWriter:
         self.folder, self._group = folder, group
         self._parts: dict[str, list[dict[str, Any]]] = {}
         self._list_names: list[str] = []
+        self.facts: dict[str, Any] = {}
 
     def add(self, name: str, array: np.ndarray) -> None:
         parts = self._parts.setdefault(name, [])
@@ -53,7 +54,7 @@ class ArrayWriter:
                 (self.folder / part["file"]).sync()
         group.barrier()
         if group.is_leader:
-            write_checked(self.folder / INDEX, {"arrays": arrays, "facts": facts or {}})
+            write_checked(self.folder / INDEX, {"arrays": arrays, "facts": self.facts | (facts or {})})
         group.barrier()
 
     def _gathered(self, own: dict[str, list[dict[str, Any]]]) -> dict[str, list[dict[str, Any]]]:

@@ -14,8 +14,8 @@ _FEATURES = {
 
 
 def with_all_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Before format 3 there was no content encoder."""
-    return {"features": "off"} | settings
+    """Earlier formats had no content encoder, hard negatives or derived item view."""
+    return {"features": "off", "hard_negatives": 1, "item_view_from": "items"} | settings
 
 
 def stored_name(arrays: Container[str], name: str) -> str:

@@ -13,7 +13,7 @@ from hclbr_dist.config import Config
 from hclbr_dist.store.migrations import with_all_settings
 
 FORMAT = "hclbr-run"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 RECORD = "run.json"
 METRICS = "metrics.json"
 SCORER = "scorer.json"

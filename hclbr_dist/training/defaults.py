@@ -16,6 +16,9 @@ BASE_PAIRS = 35_000
 FEWEST_STEPS, FEWEST_EPOCHS = 8000, 3
 # Rare rows are updated as often at any global batch, and common ones less often, so the rate grows only slowly with it.
 BASE_BATCH, RATE_EXPONENT = 2048, 0.2
+# In a small catalogue, the hardest of several negatives is too often a bundle that the user would like.
+# Beside a user-item table, hard negatives have validated worse at any size that was tried.
+BUNDLES_PER_NEGATIVE, MOST_NEGATIVES = 2500, 16
 
 
 def _within(value: float, low: int, high: int) -> int:
@@ -37,6 +40,9 @@ def settle(config: Config, dataset: Dataset, workers: int) -> Config:
     # A sharded row decays once for each worker that reads it, however many pairs that worker has.
     decay_factor = min(1.0, BASE_BATCH / config.batch_size) if tables == "sharded" else 1.0
     growth = max(1.0, pairs / BASE_PAIRS)
+    has_items = bool(dataset.edge_count("user_item"))
+    # Where a bundle is one item, that view would repeat the bundle view.
+    has_only_contents = not has_items and dataset.edge_count("bundle_item") >= 2 * bundles
     automatic: dict[str, Any] = {
         "plan": plan,
         "tables": tables,
@@ -46,6 +52,8 @@ def settle(config: Config, dataset: Dataset, workers: int) -> Config:
         # The loss is a mean, so each pair's pull on a row weakens as the data grows; decay must weaken too.
         "weight_decay": max(8e-5 * growth**-0.75, 1e-6) * decay_factor,
         "ucl_weight": min(0.012 * growth**0.5, 0.03) * (2 if config.ucl_directions == "item_to_bundle" else 1),
+        "hard_negatives": _within(bundles / BUNDLES_PER_NEGATIVE, 1, 1 if has_items else MOST_NEGATIVES),
+        "item_view_from": "bundles" if has_only_contents else "items",
         "validate_every": _within(min(steps_per_epoch, 2000 * step_factor), 50, 2000),
         "validation_users": _within(5e9 / bundles, 5_000, 20_000),
         "test_users": _within(2e10 / bundles, 10_000, 200_000),

@@ -27,10 +27,11 @@ CHECKPOINT_SHARE = 0.04
 Listener = Callable[[dict[str, float]], None]
 
 
-class Loop:
-    def __init__(self, stepper: Stepper, validation: HeldOut, checkpoints: Checkpoints, phases: Phases) -> None:
-        self.stepper, self.checkpoints, self.phases = stepper, checkpoints, phases
-        self.config, self.group, self.replica = stepper.config, stepper.group, stepper.replica
+class Validator:
+    """Scores the embeddings as they stand."""
+
+    def __init__(self, stepper: Stepper, validation: HeldOut) -> None:
+        self._stepper = stepper
         shard, group = stepper.shard, stepper.group
         # Embeddings say nothing of a user with no edges, so such users would only add noise.
         degrees = sum(graph.degrees[validation.users] for graph in shard.graphs.values())
@@ -40,15 +41,24 @@ class Loop:
         self._users, self._truth = validation.users[rows], validation.bundles.take(rows)
         known = shard.graphs["user_bundle"].csr.take(shard.ownership.rows_of(self._users.astype(np.int32))).packed()
         known = CSR(known.starts, known.ends, known.values - shard.ownership.first_node["bundle"])
-        self._hidden = known.union(validation.leaked.take(rows))
+        self._hidden, self._offered = known.union(validation.leaked.take(rows)), validation.offered
+
+    def __call__(self) -> dict[str, float]:
+        inference = Inference(self._stepper.shard, self._stepper.replica)
+        users, bundles = inference.vectors("user", self._users), inference.all_bundles()
+        ranked, _ = top_k(users, bundles, metrics.DEPTH, self._hidden, self._offered)
+        return metrics.means(joined(metrics.per_user(ranked, self._truth), self._stepper.group))
+
+
+class Loop:
+    def __init__(self, stepper: Stepper, validation: HeldOut, checkpoints: Checkpoints, phases: Phases) -> None:
+        self.stepper, self.checkpoints, self.phases = stepper, checkpoints, phases
+        self.config, self.group, self.replica = stepper.config, stepper.group, stepper.replica
+        self._validator = Validator(stepper, validation)
 
     def validate(self) -> dict[str, float]:
         with self.phases("validation"):
-            inference = Inference(self.stepper.shard, self.replica)
-            ranked, _ = top_k(
-                inference.vectors("user", self._users), inference.all_bundles(), metrics.DEPTH, self._hidden
-            )
-            return metrics.means(joined(metrics.per_user(ranked, self._truth), self.group))
+            return self._validator()
 
     def _last_step(self, state: LoopState) -> int:
         assert self.config.epochs

@@ -1,23 +1,25 @@
 """One worker's whole job: train, evaluate, rerank, refit, publish."""
 
-import math
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from data_prep.dataset import SERVING, TRAINING, Dataset, Split
+from data_prep.dataset import BACKTEST, SERVING, TESTING, TRAINING, VALIDATING, Dataset, Split
 from data_prep.options import ENOUGH_USERS
+from data_prep.splits import described_split
 from hclbr_common.checksums import write_checked
 from hclbr_common.errors import Damaged, Diverged, InputError, Pruned
-from hclbr_common.progress import Progress
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.evaluation import metrics
 from hclbr_dist.evaluation.choosing import choose
-from hclbr_dist.evaluation.heldout import HeldOut
-from hclbr_dist.evaluation.scoring import evaluate_on, identity, joined, sampling
+from hclbr_dist.evaluation.heldout import HeldOut, Seen
+from hclbr_dist.evaluation.scoring import evaluate_on, identity, joined, sampling, with_repeats
 from hclbr_dist.evaluation.seen import Inherited
+from hclbr_dist.evaluation.teaching import MOST_USERS_FITTED, Window, Windows, with_newest
+from hclbr_dist.evaluation.windows import after, earlier_windows
 from hclbr_dist.graph.inference import Inference
 from hclbr_dist.graph.shards import Shard
 from hclbr_dist.models.replica import Replica
@@ -34,13 +36,11 @@ from hclbr_dist.store.run import CHECKPOINTS, INHERITED, RESULTS, SCORER, Run
 from hclbr_dist.store.unfinished import PHASES, UnfinishedModel
 from hclbr_dist.tracking.phases import Phases
 from hclbr_dist.tracking.wandb_run import Tracker
-from hclbr_dist.training.loop import RATE_CUT, STEPS_PER_ROUND, Listener, Loop
-from hclbr_dist.training.snapshots import write_links, write_vectors
+from hclbr_dist.training.loop import Listener, Loop
+from hclbr_dist.training.refit import longest_refit, refit, try_lengths
+from hclbr_dist.training.snapshots import product_tokens, write_links, write_vectors
 from hclbr_dist.training.stepper import Stepper
 from hclbr_dist.training.warm_start import earlier_run, start_from
-
-# The refit sees this share of the pairs that the best tables saw, and a whole pass if that is short.
-REFIT_SHARE, SHORT_PASS_STEPS = 0.25, 500
 
 
 def run_worker(
@@ -87,6 +87,7 @@ class _Pipeline:
             self.phases.seconds.update(last["seconds"])
             self._hear_again(self.state.history)
         self.earlier_scorer: Scorer | None = None
+        self.seen: list[Seen] = []
 
     def run(self) -> dict[str, Any]:
         resumes = bool(self.done)
@@ -98,36 +99,50 @@ class _Pipeline:
             (self.model / PHASES).remove()
             raise InputError(f"{error.args[0]} is missing or damaged. Run again to go on from a checkpoint.") from error
 
-    def _run(self) -> dict[str, Any]:
-        dataset, config, group = self.dataset, self.config, self.group
-        assert config.validation_users and config.test_users
+    def _held_out(self, dataset: Dataset, splits: tuple[Split, ...], with_repeats: bool = False) -> HeldOut:
+        most = self.config.test_users if splits == TESTING else self.config.validation_users
+        assert most
         with self.phases("loading"):
-            seen = [self._inherit()] if config.init_from else []
-            validation = HeldOut.read(dataset, Split.VALIDATION, config.validation_users, group, seen)
-            test = HeldOut.read(dataset, Split.TEST, config.test_users, group, seen)
-        if seen and not validation.population:
-            raise InputError(
-                f"init_from's run has seen every validation pair of {dataset.location}. Prepare it with "
-                "--validation-from set to where that run's data ends."
-            )
+            return HeldOut.read(dataset, splits, most, self.group, self.seen, with_repeats)
+
+    def _validation(self) -> HeldOut:
+        validation, place = self._held_out(self.dataset, VALIDATING), self.dataset.location
+        if self.seen and not validation.population:
+            raise InputError(f"init_from's run has seen every validation pair of {place}. Prepare newer data.")
         if not validation.scored:
-            raise InputError(f"No validation user of {dataset.location} was drawn. Raise validation_users.")
-        if validation.scored < ENOUGH_USERS and not seen:
+            raise InputError(f"No validation user of {place} was drawn. Raise validation_users.")
+        if validation.scored < ENOUGH_USERS and not self.seen:
             self.group.say(
                 f"Only {validation.scored} users have validation pairs, so what they choose is partly chance."
             )
+        return validation
+
+    def _run(self) -> dict[str, Any]:
+        config, group, pairs = self.config, self.group, self.dataset.edge_count("user_bundle", TRAINING)
         with self.phases("loading"):
-            folders = [self.job.location, self.model]
+            if config.init_from:
+                self.seen = [self._inherit()]
+                self.dataset = after(self.seen[0], self.dataset, group) if self.dataset.cuts else self.dataset
+            dataset, folders = self.dataset, [self.job.location, self.model]
+        validation, test = self._validation(), self._held_out(dataset, TESTING)
+        self.is_backtest = bool(dataset.cuts and test.population)
+        with self.phases("loading"):
             vocabulary = Vocabulary.kept_in(folders, bool(self.checkpoints.written()), dataset, config, group.is_leader)
             replica = Replica(dataset, config, group, vocabulary) if config.has_embeddings else None
-        if "evaluation state" not in self.done:
-            self._write_evaluation_state(replica, validation, np.union1d(validation.users, test.users))
-        elif replica and "refit" not in self.done:
-            self._load_best(replica)
-        report = self._evaluate(validation, test)
+            self.tokens = product_tokens(dataset, vocabulary if config.rerank else None)
+        first_state = "validation" if self.is_backtest else "evaluation"
+        if "first state" not in self.done:
+            ranked = validation.users if self.is_backtest else np.union1d(validation.users, test.users)
+            self._write_first_state(first_state, replica, validation, ranked)
+        if "choices" not in self.done:
+            self._choose(self._open(first_state), validation)
+        if replica and "refit length" not in self.done:
+            self._choose_refit(replica)
+        if "test" not in self.done:
+            self._test(replica, test)
         self._serve(replica)
 
-        state, pairs = self.state, dataset.edge_count("user_bundle", TRAINING)
+        state, report = self.state, self._report()
         report |= {
             "steps": state.step,
             "train_seconds": state.train_seconds,
@@ -205,30 +220,134 @@ class _Pipeline:
         checkpoints.sync_best(self.state)
         self._finish("training")
 
-    def _write_evaluation_state(self, replica: Replica | None, validation: HeldOut, ranked: np.ndarray) -> None:
-        """Train first, and leave the best tables loaded."""
-        writer = ArrayWriter(self.unfinished.emptied("evaluation"), self.group)
-        if replica:
-            shard = self._shard(replica, TRAINING)
-            if "training" not in self.done:
-                self._train(shard, replica, validation)
-            self._load_best(replica)
-            with self.phases("evaluation"):
-                write_vectors(writer, Inference(shard, replica), self.group, ranked)
-            del shard
+    def _write_state(
+        self, name: str, splits: tuple[Split, ...], ranked: np.ndarray, inference: Inference | None
+    ) -> None:
+        with self.phases("evaluation"):
+            writer = ArrayWriter(self.unfinished.emptied(name), self.group)
+            if inference:
+                write_vectors(writer, inference, self.group, ranked)
+            # Its shard is freed, so that the two are never in memory together.
+            del inference
+            write_links(writer, self.dataset, splits, self.group, self.tokens, ranked)
+            writer.finish()
+
+    def _trained(self, replica: Replica, validation: HeldOut) -> Inference:
+        shard = self._shard(replica, TRAINING)
+        if "training" not in self.done:
+            self._train(shard, replica, validation)
+        self._load_best(replica)
+        return Inference(shard, replica)
+
+    def _write_first_state(self, name: str, replica: Replica | None, validation: HeldOut, ranked: np.ndarray) -> None:
+        self._write_state(name, TRAINING, ranked, self._trained(replica, validation) if replica else None)
         with self.phases("evaluation"):
             write_catalogue(self.model, self.dataset, self.config, self.group)
-            write_links(writer, self.dataset, TRAINING, self.group, ranked)
-            writer.finish()
-        self._finish("evaluation state")
+        self._finish("first state")
 
-    def _evaluate(self, validation: HeldOut, test: HeldOut) -> dict[str, Any]:
-        if "test" not in self.done:
-            with self.phases("evaluation"), on_each_node(self.model / "evaluation", self.group) as copy:
-                state = State(self.model, "evaluation", self.config, copy)
-            if "choices" not in self.done:
-                self._choose(state, validation)
-            self._test(state, Scorer.from_json(self.done["choices"]["report"]["scorer"]), test)
+    def _open(self, name: str) -> State:
+        with self.phases("evaluation"), on_each_node(self.model / name, self.group) as copy:
+            return State(self.model, name, self.config, copy)
+
+    def _earlier_windows(self) -> Windows:
+        """A warm start has the earlier run's weights in their place."""
+        for dataset in earlier_windows(self.dataset, self.group) if not self.seen else ():
+            window = HeldOut.read(dataset, VALIDATING, MOST_USERS_FITTED, self.group)
+            writer = ArrayWriter(self.unfinished.emptied("window"), self.group)
+            write_links(writer, dataset, TRAINING, self.group, self.tokens, window.users)
+            writer.finish(durable=False)
+            with on_each_node(self.model / "window", self.group) as copy:
+                state = State(self.model, "window", self.config, copy, has_vectors=False)
+            yield state, window
+            self.group.barrier()
+
+    def _choose(self, state: State, validation: HeldOut) -> None:
+        self.group.say("Fitting the reranker and scoring" if self.config.rerank else "Scoring")
+        with self.phases("reranker" if self.config.rerank else "evaluation"):
+            choice = choose(state, validation, self._earlier_windows(), self.group, self.earlier_scorer)
+        values = joined(metrics.per_user(choice.lists, validation.bundles), self.group)
+        self.unfinished.emptied("window")
+        found: dict[str, Any] = {
+            "metrics": metrics.means(values),
+            "users": sampling(validation, values),
+            "choices": choice.scores,
+        }
+        found |= {"scorer": asdict(choice.scorer), "earlier_windows": choice.fit.earlier_windows if choice.fit else 0}
+        self._finish("choices", found | {"certainty": choice.fit.certainty if choice.fit and self.is_backtest else {}})
+
+    def _choose_refit(self, replica: Replica) -> None:
+        config, scores = self.config, dict[int, float]()
+        pairs = self.dataset.edge_count("user_bundle", SERVING)
+        steps = longest_refit(self.state, pairs, config.batch_size * self.group.size) * (
+            config.refit and not self.failure
+        )
+        if steps and self.dataset.cuts:
+            self._load_best(replica)
+            with self.phases("refit"), suppress(Diverged):
+                scores = try_lengths(self.dataset, self.seen, replica, steps, config, self.group)
+            release_scratch()
+        found = {"steps": max(scores, key=scores.__getitem__, default=steps)}
+        self._finish("refit length", found | {"tried": {str(length): score for length, score in scores.items()}})
+
+    def _refitted(self, replica: Replica, splits: tuple[Split, ...], load: Callable[[Replica], None]) -> Shard:
+        """The same steps make the model that a backtest scores and the one that serves."""
+        shard, steps = self._shard(replica, splits), self.done["refit length"]["report"]["steps"]
+        load(replica)
+        try:
+            if steps and not self.failure:
+                with self.phases("refit"), Stepper(shard, replica, self.config, self.group) as stepper:
+                    refit(stepper, range(steps))
+        except Diverged as error:
+            self.failure = str(error)
+            load(replica)
+        release_scratch()
+        return shard
+
+    def _backtest_model(self, replica: Replica) -> Inference:
+        shard = self._refitted(replica, BACKTEST, self._load_best)
+        with self.phases("checkpoints"):
+            write_parameters(self.unfinished.emptied("backtest"), replica, self.group)
+        return Inference(shard, replica)
+
+    def _load_tested(self, replica: Replica) -> None:
+        if not self.is_backtest:
+            return self._load_best(replica)
+        with self.phases("checkpoints"):
+            read_parameters(self.model / "backtest", replica)
+
+    def _test(self, replica: Replica | None, test: HeldOut) -> None:
+        chosen, group, found = self.done["choices"]["report"], self.group, {}
+        has_repeats = self.is_backtest and "repeats" in self.dataset.event_facts("user_bundle")
+        purchases = self._held_out(self.dataset, TESTING, with_repeats=True) if has_repeats else test
+        if self.is_backtest and "backtest" not in self.done:
+            self.unfinished.emptied("validation")
+            ranked = np.union1d(test.users, purchases.users)
+            self._write_state("evaluation", BACKTEST, ranked, self._backtest_model(replica) if replica else None)
+            self._finish("backtest")
+        state, scorer = self._open("evaluation"), Scorer.from_json(chosen["scorer"])
+        with self.phases("evaluation"):
+            results = evaluate_on(state, scorer, test.audience(state), test.bundles, test.offered, group)
+            if has_repeats:
+                found["with_repeats"] = with_repeats(state, scorer, purchases, group)
+            writer = ArrayWriter(self.model / RESULTS, group)
+            for method, values in results.per_user.items():
+                writer.add_once(method, values)
+            writer.add_once("pairs", pairs := joined(test.pairs(), group))
+            if test.offered is not None:
+                writer.add_once("offered", test.offered.view(np.int8))
+            writer.finish()
+        served = scorer
+        if chosen["certainty"]:
+            with self.phases("reranker"):
+                served = with_newest(scorer, chosen["certainty"], Window(state, test, group))
+        if group.is_leader:
+            write_checked(self.model / SCORER, asdict(served))
+            if self.is_backtest:
+                write_checked(self.model / "evaluation" / SCORER, asdict(scorer))
+        found |= {"users": sampling(test, results.per_user["served"])}
+        self._finish("test", results.report | found | {"test_set": identity(self.dataset.fingerprint, pairs)})
+
+    def _report(self) -> dict[str, Any]:
         chosen, tested = (self.done[phase]["report"] for phase in ("choices", "test"))
         scorer = Scorer.from_json(chosen["scorer"])
         served_by = {
@@ -236,77 +355,41 @@ class _Pipeline:
             "demographics": scorer.demographic_method,
             "nothing": scorer.cold_method,
         }
-        users = {"validation": chosen["users"], "test": tested["users"]}
         return (
             {"validation": chosen["metrics"]}
             | tested
-            | {"users": users, "served_by": served_by, "choices": chosen["choices"]}
+            | {
+                "users": {"validation": chosen["users"], "test": tested["users"]},
+                "split": described_split(self.dataset.manifest["split"]) | {"is_backtest": self.is_backtest},
+                "served_by": served_by,
+                "choices": chosen["choices"],
+                "earlier_windows": chosen["earlier_windows"],
+                "refit": self.done.get("refit length", {}).get("report"),
+            }
         )
-
-    def _choose(self, state: State, validation: HeldOut) -> None:
-        self.group.say("Fitting the reranker and scoring" if self.config.rerank else "Scoring")
-        with self.phases("reranker" if self.config.rerank else "evaluation"):
-            scorer, lists, choices = choose(state, validation, self.group, self.earlier_scorer)
-        values = joined(metrics.per_user(lists, validation.bundles), self.group)
-        if self.group.is_leader:
-            write_checked(self.model / SCORER, asdict(scorer))
-        found = {"metrics": metrics.means(values), "users": sampling(validation, values)}
-        self._finish("choices", found | {"scorer": asdict(scorer), "choices": choices})
-
-    def _test(self, state: State, scorer: Scorer, test: HeldOut) -> None:
-        with self.phases("evaluation"):
-            results = evaluate_on(state, scorer, test.audience(state), test.bundles, self.group)
-            writer = ArrayWriter(self.model / RESULTS, self.group)
-            for method, values in results.per_user.items():
-                writer.add_once(method, values)
-            writer.add_once("pairs", pairs := joined(test.pairs(), self.group))
-            writer.finish()
-        found = {
-            "users": sampling(test, results.per_user["served"]),
-            "test_set": identity(self.dataset.fingerprint, pairs),
-        }
-        self._finish("test", results.report | found)
 
     def _serve(self, replica: Replica | None) -> None:
         writer = ArrayWriter(self.unfinished.emptied("serving"), self.group)
         with self.phases("serving state"):
             # Before the shard is loaded, so that the two are never in memory together.
-            write_links(writer, self.dataset, SERVING, self.group)
+            write_links(writer, self.dataset, SERVING, self.group, self.tokens)
         if replica:
-            shard = self._shard(replica, SERVING)
             if "refit" in self.done:
+                shard = self._shard(replica, SERVING)
                 read_parameters(self.model / "tables", replica)
             else:
-                self._write_tables(shard, replica)
+                shard = self._refitted(replica, SERVING, self._load_tested)
+                self._write_tables(replica)
             replica.attributes = None
             with self.phases("serving state"):
                 write_vectors(writer, Inference(shard, replica), self.group)
         with self.phases("serving state"):
             writer.finish()
 
-    def _write_tables(self, shard: Shard, replica: Replica) -> None:
-        if self.config.refit and not self.failure:
-            with self.phases("refit"), Stepper(shard, replica, self.config, self.group) as stepper:
-                self._refit(stepper, replica)
-            release_scratch()
+    def _write_tables(self, replica: Replica) -> None:
         with self.phases("serving state"):
             # Stored with their content, rows serve and warm-start without anyone's attributes.
             replica.add_content(np.arange(len(replica.tables.values), dtype=np.int32), 1)
             write_parameters(self.unfinished.emptied("tables"), replica, self.group)
         self._finish("refit")
-
-    def _refit(self, stepper: Stepper, replica: Replica) -> None:
-        assert self.config.learning_rate
-        per_step = stepper.pairs_per_step
-        short_pass = min(stepper.pair_count / per_step, SHORT_PASS_STEPS, self.state.best_step)
-        steps = math.ceil(max(REFIT_SHARE * self.state.best_pairs_seen / per_step, short_pass))
-        replica.reset_optimiser()
-        with Progress("Refit", steps, shown=self.group.is_leader) as progress:
-            for first in range(0, steps, STEPS_PER_ROUND):
-                some = range(first, min(first + STEPS_PER_ROUND, steps))
-                losses = stepper.run(some, first * per_step, self.config.learning_rate * RATE_CUT)
-                progress.advance(len(some))
-                if not math.isfinite(losses["total"]):
-                    self.failure = "The loss stopped being finite in the refit. Use refit=false in a new RUN."
-                    self._load_best(replica)
-                    return
+        self.unfinished.emptied("backtest")

@@ -4,18 +4,34 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from data_prep.dataset import DISLIKES, Dataset, Split, ends, reverse, share
+from data_prep.dataset import BACKTEST, DISLIKES, INTERACTIONS, KINDS, Dataset, Split, ends, reverse, share
 from hclbr_common.sets import marks
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph.fold_in import stored_inputs
 from hclbr_dist.graph.inference import Inference
 from hclbr_dist.graph.shards import read_csr, read_lists
+from hclbr_dist.models.vocabulary import Vocabulary
+from hclbr_dist.ops.csr import CSR
+from hclbr_dist.ranking.words import bundle_words, weights_of
 from hclbr_dist.store.arrays import ArrayWriter
-from hclbr_dist.store.snapshot import MOST_USERS_LISTED, Links
+from hclbr_dist.store.snapshot import MOST_USERS_LISTED, RETURNED, Links
+from hclbr_dist.training.recency import Clock, write_history
 
 USERS_AT_ONCE = 1 << 19
-RECENT_SHARE = 0.15
-USERS_DATING_RECENT = 100_000
+
+
+def product_tokens(dataset: Dataset, vocabulary: Vocabulary | None) -> dict[str, CSR]:
+    """Those of every bundle and item, if either kind has any."""
+    if not vocabulary or not vocabulary.columns.keys() & KINDS[1:]:
+        return {}
+    tokens = {}
+    for kind in KINDS[1:]:
+        lengths, values = np.zeros(dataset.counts[kind], np.int32), [np.empty(0, np.int32)]
+        for rows in dataset.attribute_batches(kind) if kind in vocabulary.columns else ():
+            lengths[rows["number"].to_numpy()] = (own := vocabulary.tokens_of(kind, rows)).lengths
+            values.append(own.values)
+        tokens[kind] = CSR.from_lengths(lengths, np.concatenate(values))
+    return tokens
 
 
 def write_links(
@@ -23,10 +39,13 @@ def write_links(
     dataset: Dataset,
     splits: Sequence[Split],
     group: ProcessGroup,
+    tokens: dict[str, CSR],
     ranked: np.ndarray | None = None,
 ) -> None:
     """A state in which only some users are `ranked` leaves out the lists that their walks never reach."""
     wanted: dict[str, np.ndarray] = {}
+    clock = Clock(dataset, splits)
+    writer.facts["events"] = {ends(relation)[1]: list(dataset.event_facts(relation)) for relation in INTERACTIONS}
     for relation in Links._fields:
         source, target = ends(relation)
         own = share(dataset.counts[source], group.rank, group.size)
@@ -35,6 +54,15 @@ def write_links(
         most = MOST_USERS_LISTED if target == "user" else None
         lists, degrees = read_lists(dataset, relation, own, splits, wanted.get(relation), most)
         writer.add_csr(relation, lists)
+        if dataset.event_facts(relation):
+            write_history(writer, dataset, relation, splits, lists, clock, group)
+        if relation == "bundle_item" and tokens:
+            weights = weights_of(*tokens.values())
+            items = share(dataset.counts["item"], group.rank, group.size)
+            described = bundle_words(tokens["bundle"].take(slice(own.start, own.stop)), lists, tokens["item"], weights)
+            writer.add_csr("bundle_words", described)
+            writer.add_csr("item_words", tokens["item"].take(slice(items.start, items.stop)))
+            writer.add_once("word_weights", weights)
         if target == "user":
             writer.add(f"{source}_popularity", degrees.astype(np.float32))
         elif ranked is not None and source == "user":
@@ -43,25 +71,11 @@ def write_links(
             wanted[reverse(relation)] = group.all_reduce(owned)[products.start : products.stop] > 0
             if relation in wanted:
                 writer.add(f"{relation}_degrees", degrees)
+    users = share(dataset.counts["user"], group.rank, group.size)
     for relation in (name for name in DISLIKES if name in dataset.manifest["edges"]):
-        users = share(dataset.counts["user"], group.rank, group.size)
         writer.add_csr(relation, read_csr(dataset, relation, users, splits))
-    if dataset.manifest["dated"]:
-        writer.add_once("recent_popularity", _recent_popularity(dataset, splits, group))
-
-
-def _recent_popularity(dataset: Dataset, splits: Sequence[Split], group: ProcessGroup) -> np.ndarray:
-    """Each bundle's count among the newest pairs."""
-    counts, users = np.zeros(dataset.counts["bundle"], np.float32), dataset.counts["user"]
-    sample = dataset.edge_chunks("user_bundle", range(min(users, USERS_DATING_RECENT)), splits, ["timestamp"])
-    timestamps = np.concatenate([np.empty(0, "datetime64[us]"), *(chunk["timestamp"] for chunk in sample)])
-    if len(timestamps := np.sort(timestamps[~np.isnat(timestamps)])):
-        since = timestamps[int(len(timestamps) * (1 - RECENT_SHARE))]
-        for chunk in dataset.edge_chunks(
-            "user_bundle", share(users, group.rank, group.size), splits, ["target", "timestamp"]
-        ):
-            np.add.at(counts, chunk["target"][chunk["timestamp"] >= since], np.float32(1))
-    return group.all_reduce(counts)
+    if splits == BACKTEST and dataset.edge_count("user_bundle", [Split.RETURNED]):
+        writer.add_csr(RETURNED, read_csr(dataset, "user_bundle", users, [Split.RETURNED]))
 
 
 def write_vectors(
