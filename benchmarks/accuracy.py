@@ -19,15 +19,17 @@ from hclbr_dist.store.run import RESULTS, Run
 
 SHOWN = ("recall@20", "ndcg@20")
 SEEDS = {
-    "Youshu": 5,
-    "Youshu-cold": 5,
-    "NetEase-subset": 5,
+    "NetEase-subset": 3,
+    "Spotify-no-items": 3,
+    "Youshu": 3,
+    "Youshu-all": 3,
+    "Youshu-cold": 3,
+    "MealRec-H": 3,
     "Steam-no-items": 1,
-    "MealRec-H": 1,
     "Amazon-electronic": 1,
     "MovieLens-100k": 1,
 }
-# These change nothing that is measured here.
+# On a given or random split, these change nothing that is measured here.
 LEAN = ("refit=false",)
 
 
@@ -48,7 +50,11 @@ def _against_best_baseline(run: Path, report: dict[str, Any]) -> dict[str, Any]:
 
 def accuracy(bench: Bench) -> Figures:
     """Recall@20 and NDCG@20 on every public dataset, served and by each baseline."""
-    jobs = [(name, f"seed={seed}", *LEAN) for name, seeds in SEEDS.items() for seed in range(seeds)]
+    jobs = [
+        (name, f"seed={seed}", *LEAN * (not bench.dataset(name).cuts))
+        for name, seeds in SEEDS.items()
+        for seed in range(seeds)
+    ]
     trained = dict(zip(jobs, bench.train_all(jobs), strict=True))
     for name in SEEDS:
         runs, reports, _ = zip(*(result for job, result in trained.items() if job[0] == name), strict=True)

@@ -24,8 +24,7 @@ RELATIONS = ("user_bundle", "user_item", "bundle_item")
 DISLIKES = ("disliked_user_bundle", "disliked_user_item")
 # These keep a log of their events, where those are more than the pairs themselves say.
 INTERACTIONS = RELATIONS[:2]
-NO_TIMESTAMP, NEVER = np.iinfo(np.int64).min, np.iinfo(np.int64).max
-MICROSECONDS = 10**6
+NO_TIMESTAMP = np.iinfo(np.int64).min
 EDGES_PER_ROW_GROUP = 1 << 19
 ATTRIBUTE_ROWS_AT_ONCE = 100_000
 EDGE_COLUMNS = ("source", "target", "split")

@@ -33,7 +33,7 @@ from data_prep.scratch import Arrays, Shuffle
 from data_prep.splits import Cuts, SplitRule
 from hclbr_common.compiling import kernel
 from hclbr_common.hashing import scramble
-from hclbr_common.sets import pair_keys
+from hclbr_common.sets import marks, pair_keys
 from hclbr_common.storage import Location
 
 
@@ -70,11 +70,11 @@ def _not_before(rows: Arrays, splits: np.ndarray) -> Arrays:
 
 def _digest(rows: Arrays, relation: str) -> int:
     """The same in any order, and in any number of parts."""
-    marks = packed(rows)
+    keys = packed(rows)
     if "timestamp" in rows:
-        marks ^= scramble(rows["timestamp"])
-    marks[(rows["split"] >= Split.RETURNED) | (rows.get("event", 0) == Event.VIEW)] ^= np.uint64(1 << 63)
-    return int(scramble(marks, (*RELATIONS, *DISLIKES).index(relation)).sum())
+        keys ^= scramble(rows["timestamp"])
+    keys[(rows["split"] >= Split.RETURNED) | (rows.get("event", 0) == Event.VIEW)] ^= np.uint64(1 << 63)
+    return int(scramble(keys, (*RELATIONS, *DISLIKES).index(relation)).sum())
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,14 @@ class Partitions:
             in_training = np.count_nonzero(items["split"] == Split.TRAIN)
             items["split"] = self._without_echo(guard, pairs, items, rule, cuts)
             tally.sums["withheld as echo"] += int(in_training - np.count_nonzero(items["split"] == Split.TRAIN))
-        events, _ = log.split_events(cuts.periods(log.events)), items.pop("timestamp", None)
+        events = log.split_events(cuts.periods(log.events))
+        if guard:
+            # A repeat that no cut in time can place may be the echo of a held-out sale, though its pair stays.
+            kept = marks(log.starts, len(events["source"]))
+            if rule.method in ("time", "last") and "timestamp" in events:
+                kept |= events["timestamp"] != NO_TIMESTAMP
+            events = {name: values[kept] for name, values in events.items()}
+        items.pop("timestamp", None)
         self._write_interactions("user_item", part, items, events, cuts, tally)
 
         rows = self.shuffle("bundle_item").read(part)

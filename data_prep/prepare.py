@@ -36,10 +36,11 @@ from data_prep.options import PrepareOptions
 from data_prep.partitions import Partitions, Tally
 from data_prep.reading.columns import GIVEN_SPLITS, NODE_TABLES
 from data_prep.sources import Source, find_source
-from data_prep.splits import SplitRule, choose_rule, described_split
+from data_prep.splits import SplitRule, choose_rule
 from data_prep.staging import Staged, stage_parts
 from data_prep.summary import event_facts, graph_facts, notes
 from data_prep.tables import SCAN_ROWS, Tables, gather
+from data_prep.timeline import described_split
 from hclbr_common.checksums import file_checksum, write_checked
 from hclbr_common.errors import InputError
 from hclbr_common.lock import locked

@@ -5,17 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from data_prep.dataset import (
-    EDGE_COLUMNS,
-    INTERACTIONS,
-    MICROSECONDS,
-    NO_TIMESTAMP,
-    Dataset,
-    Split,
-    is_among,
-    periods,
-    undirected,
-)
+from data_prep.dataset import EDGE_COLUMNS, INTERACTIONS, NO_TIMESTAMP, Dataset, Split, is_among, periods, undirected
+from data_prep.timeline import MICROSECONDS
 from hclbr_common.hashing import uniform
 from hclbr_common.sets import among, pair_keys
 

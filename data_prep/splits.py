@@ -1,15 +1,14 @@
 """Which user-bundle pairs are held out, and which user-item rows must wait with them."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
-from typing import Any
 
 import numpy as np
 
-from data_prep.dataset import NEVER, NO_TIMESTAMP, Split, periods
+from data_prep.dataset import NO_TIMESTAMP, Split, periods
 from data_prep.options import PrepareOptions
 from data_prep.reading.timestamps import DAY, MICROSECONDS, parse_timestamp
 from data_prep.scratch import Arrays
+from data_prep.timeline import NEVER, date_text
 from hclbr_common.errors import InputError
 from hclbr_common.hashing import scramble, uniform
 from hclbr_common.sets import pair_keys
@@ -18,19 +17,6 @@ from hclbr_common.sets import pair_keys
 WINDOW_USERS = 6000
 # Earlier windows make up for a small one, and a random split would train on the future.
 FEWEST_USERS = 20
-
-
-def date_text(timestamp: int, is_counter: bool) -> str:
-    if is_counter:
-        return f"{timestamp / MICROSECONDS:.15g}"
-    return f"{datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=timestamp):%Y-%m-%d %H:%M:%S}"
-
-
-def described_split(split: dict[str, Any]) -> dict[str, Any]:
-    """A manifest's account of its split, with the exact cuts as dates."""
-    cuts = zip(("validation_from", "test_from", "test_until"), split.get("cuts", ()), strict=False)
-    stated = {name: value for name, value in split.items() if "cuts" not in split or name in ("method", "reason")}
-    return stated | {name: date_text(cut, split["is_counter"]) for name, cut in cuts if cut != NEVER}
 
 
 @dataclass(frozen=True)
@@ -151,7 +137,7 @@ def choose_rule(
     elif method == "last":
         return SplitRule("last", reason, options)
     elif method != "random":
-        starts = _Timeline(sample, sampled_share, is_counter).cuts(options)
+        starts = _DatedPairs(sample, sampled_share, is_counter).cuts(options)
         split = SplitRule("time", reason, options, *starts).assign(sample)
         with_history = np.concatenate([sample["source"][split == Split.TRAIN], with_items])
         users = len(np.intersect1d(sample["source"][split == Split.VALIDATION], with_history))
@@ -166,7 +152,7 @@ def choose_rule(
     return SplitRule("random", f"{reason}; users have too few pairs to keep one each", options, keeps_history=False)
 
 
-class _Timeline:
+class _DatedPairs:
     """The dated pairs of a share of the users, in order."""
 
     def __init__(self, sample: Arrays, sampled_share: float, is_counter: bool) -> None:

@@ -14,6 +14,7 @@ from data_prep.sources import Source
 from data_prep.splits import SplitRule
 from data_prep.staging import Staged
 from data_prep.tables import Tables
+from data_prep.timeline import windows_of
 from hclbr_common.storage import Location
 
 # An ID dominates when it has this share of a graph's edges, and this many times the mean degree.
@@ -100,11 +101,6 @@ def notes(
         f"not read, since no table has their names: {ignored}": ignored,
     }
     return [*source.notes, *tables.notes, *(note for note, holds in applies.items() if holds)]
-
-
-def windows_of(split: dict[str, Any]) -> list[str]:
-    dates = {name: split[name] for name in ("validation_from", "test_from", "test_until") if name in split}
-    return [f"{name.replace('_', ' ')} {date}{' UTC' * (':' in date)}" for name, date in dates.items()]
 
 
 def describe(manifest: dict[str, Any]) -> str:

@@ -74,7 +74,7 @@ def test_a_number_that_is_no_date_is_refused(value, tmp_path):
 @pytest.mark.parametrize("clock", ["09", "0930", "093000", "093000123"])
 def test_a_date_in_digits_alone_is_a_date(clock, tmp_path):
     dataset = prepared(tmp_path, grid_shop([day.replace("-", "") + clock for day in DAYS]))
-    assert dataset.manifest["split"]["test_from"].startswith("2025-02-01 09:")
+    assert dataset.manifest["split"]["test_from"].startswith("2025-03-01 09:")
 
 
 @pytest.mark.parametrize("value", ["0", "9999-12-31", "1900-01-01"])
@@ -104,7 +104,7 @@ def test_small_numbers_order_the_rows_and_are_never_shown_as_dates(tmp_path):
 def test_one_days_pairs_are_divided_between_validation_and_test(start, tmp_path):
     dataset = prepared(tmp_path, grid_shop(DAYS), validation_from=start)
     counts = dataset.manifest["edges"]["user_bundle"]
-    assert counts["train"] == 300 and 10 < counts["validation"] < counts["test"]
+    assert counts["train"] == 300 and min(counts["validation"], counts["test"]) > 20
     assert prepared(tmp_path, grid_shop(DAYS), validation_from=start, partitions=3).fingerprint == dataset.fingerprint
 
 
@@ -152,4 +152,4 @@ def test_a_given_split_is_used_beside_an_unsplit_table_that_agrees(tmp_path):
 
 def test_digits_that_end_with_the_year_are_dates(tmp_path):
     dataset = prepared(tmp_path, grid_shop(["28012024", "05022024", "06032024", "01042024", "02052024", "03062024"]))
-    assert dataset.manifest["split"]["test_from"] == "2024-05-02 00:00:00"
+    assert dataset.manifest["split"]["test_from"] == "2024-06-03 00:00:00"

@@ -57,9 +57,10 @@ def test_a_time_split_cuts_both_graphs_at_first_purchase(tmp_path):
         <= max(timestamps[VALIDATION])
         < min(timestamps[TEST])
     )
-    assert len(timestamps[TEST]) / len(pairs) == pytest.approx(0.2, abs=0.03)
+    assert len(timestamps[TEST]) / len(pairs) == pytest.approx(0.1, abs=0.03)
     assert edges(dataset, "user_item") == {
-        pair: WITHHELD if t >= cut else TRAIN for pair, t in first["user_item"].items()
+        pair: WITHHELD if t >= min(timestamps[TEST]) else VALIDATION if t >= cut else TRAIN
+        for pair, t in first["user_item"].items()
     }
     assert dataset.manifest["summary"]["dropped"]["user_bundle"] == {"repeat": 98}
 
@@ -172,7 +173,7 @@ def test_a_full_disk_or_sigkill_leaves_the_earlier_dataset(tmp_path, shop_source
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(pq, "write_table", full_disk)
+        patch.setattr(pq.ParquetWriter, "write_table", full_disk)
         api.prepare(shop_source, place)
     assert all_edges(Dataset.open(place)) == before
     assert len(list(place.iterdir())) == 2

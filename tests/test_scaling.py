@@ -7,13 +7,14 @@ import pytest
 import torch
 
 import hclbr_dist as api
-from data_prep.dataset import SERVING, TRAINING
+from data_prep.dataset import BACKTEST, SERVING
 from hclbr_common.storage import Location
 from hclbr_dist.config import Config
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.graph import inference
 from hclbr_dist.graph.shards import read_csr
 from hclbr_dist.models import losses
+from hclbr_dist.models.vocabulary import Vocabulary
 from hclbr_dist.ranking.scorer import Scorer
 from hclbr_dist.ranking.state import CandidatePool, State
 from hclbr_dist.store.arrays import Arrays, ArrayWriter
@@ -45,7 +46,9 @@ def test_the_evaluation_state_ranks_as_it_would_with_every_list(shop, tmp_path):
     run, group = Run.open(tmp_path / "run"), ProcessGroup()
     stored = Arrays(run.model_folder / "evaluation")
     writer = ArrayWriter(Location.of(tmp_path / "whole"), group)
-    snapshots.write_links(writer, shop, TRAINING, group)
+    snapshots.write_links(
+        writer, shop, BACKTEST, group, snapshots.product_tokens(shop, Vocabulary.fit(shop, run.config))
+    )
     for name in ("bundle_vectors", "user_vectors", "users_with_vectors"):
         writer.add(name, stored.whole(name))
     writer.finish()
@@ -61,11 +64,11 @@ def test_some_sources_lists_are_read_without_the_others(shop):
     assert read_csr(shop, "user_item", some, SERVING).values.tolist() == everyone.take(some).packed().values.tolist()
 
 
-@pytest.mark.parametrize(("failing", "finished"), [("choose", 1), ("evaluate_on", 2), ("write_parameters", 3)])
+@pytest.mark.parametrize(("failing", "finished"), [("choose", 1), ("evaluate_on", 2), ("_write_tables", 3)])
 def test_a_fault_after_training_repeats_no_finished_phase(shop, shop_run, tmp_path, monkeypatch, failing, finished):
     settings = QUICK | {"max_steps": 150, "rerank": True}
     with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
-        broken.setattr(pipeline, failing, lambda *_: 1 / 0)
+        broken.setattr(pipeline._Pipeline if failing == "_write_tables" else pipeline, failing, lambda *_: 1 / 0)
         api.train(shop.location, tmp_path, **settings)
     for owner, name in [(Loop, "run"), (pipeline, "choose"), (pipeline, "evaluate_on")][:finished]:
         monkeypatch.delattr(owner, name)
@@ -94,7 +97,7 @@ def test_a_finished_phase_that_has_lost_its_files_is_done_again(shop, tmp_path, 
     with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
         broken.setattr(pipeline, "choose", lambda *_: 1 / 0)
         api.train(shop.location, tmp_path, **QUICK)
-    next(tmp_path.glob("model-*/evaluation/bundle_vectors*")).unlink()
+    next(tmp_path.glob("model-*/validation/bundle_vectors*")).unlink()
     with pytest.raises(api.InputError, match="Run again"):
         api.train(shop.location, tmp_path, **QUICK)
     assert api.train(shop.location, tmp_path, **QUICK)["steps"] == 40

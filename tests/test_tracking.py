@@ -32,6 +32,11 @@ def test_wandb_gets_settings_curves_and_summaries_but_no_id(tmp_path, monkeypatc
     curve = [row for row in first["history"] + resumed["history"] if "validation/ndcg@20" in row]
     assert [row["step"] for row in curve] == [10, 20, 30, 40]
     assert sum(name.startswith("loss/") for name in curve[0]) == 8 and curve[0]["pairs_per_second"] > 0
+    assert resumed["summary"]["best/ndcg@20"] == max(row["validation/ndcg@20"] for row in curve)
+    assert (resumed["summary"]["served_by"], resumed["summary"]["coverage@20"]) == (
+        "embeddings",
+        metrics["coverage@20"],
+    )
     assert resumed["summary"]["test/ndcg@20"] == metrics["test"]["ndcg@20"]
     assert resumed["summary"]["baselines/popularity/recall@20"] == metrics["baselines"]["popularity"]["recall@20"]
     contents = {file: file.read_bytes() for file in (run / "wandb").rglob("*") if file.is_file()}

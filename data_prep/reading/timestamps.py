@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_prep.dataset import MICROSECONDS
 from data_prep.reading.arrays import NO_TEXT, is_number, without_placeholders
 from data_prep.reading.origin import Origin
 from data_prep.sql import Connection, lazy_database
+from data_prep.timeline import MICROSECONDS
 from hclbr_common.errors import InputError
 
 DAY = 86_400 * MICROSECONDS

@@ -11,6 +11,7 @@ from hclbr_dist.evaluation import metrics
 from hclbr_dist.evaluation.heldout import HeldOut
 from hclbr_dist.evaluation.teaching import ENOUGH_COLD_USERS, Fit, Window, Windows
 from hclbr_dist.ops.topk import Ranked, unranked
+from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.ranking.calibration import fit_calibration
 from hclbr_dist.ranking.scorer import Scorer
 from hclbr_dist.ranking.simple import PARTIAL, SHORTLIST, searched_once
@@ -18,6 +19,7 @@ from hclbr_dist.ranking.state import State
 
 # In standard errors. Several methods challenge, day after day, so it is wider than one test would need.
 CLEAR_GAP = 2.5
+WITHOUT = "reranker_without_embeddings"
 
 
 def baseline_methods(state: State) -> list[str]:
@@ -71,15 +73,21 @@ class _Trial(Window):
             self.ranked[method] = alone.rank(self.pool, self.audience, SHORTLIST)[:2]
         return self.ranked[method]
 
-    def cross_fit(self, fit: Fit) -> None:
+    def _apart(self, fit: Fit, ranker: str, audience: Audience) -> Ranked:
         """Rank for each user with weights that never saw their pairs."""
-        for ranker in fit.certainty:
-            products, scores = self.ranked[ranker] = unranked(len(self.audience), SHORTLIST)
-            for nth, scorer in enumerate(fit.apart):
-                rows = np.flatnonzero(self.fold(nth) & (self.has_history | (ranker != "reranker")))
-                products[rows], scores[rows], _ = scorer.only(ranker).rank(
-                    self.pool, self.audience.take(rows), SHORTLIST
-                )
+        products, scores = unranked(len(audience), SHORTLIST)
+        for nth, scorer in enumerate(fit.apart):
+            rows = np.flatnonzero(self.fold(nth) & (self.has_history | (ranker != "reranker")))
+            products[rows], scores[rows], _ = scorer.only(ranker).rank(self.pool, audience.take(rows), SHORTLIST)
+        return products, scores
+
+    def cross_fit(self, fit: Fit) -> None:
+        self.ranked |= {ranker: self._apart(fit, ranker, self.audience) for ranker in fit.certainty}
+
+    def weigh_embeddings(self, fit: Fit, scorer: Scorer) -> None:
+        """Score the reranker with neither their candidates nor their scores."""
+        self.ranked[WITHOUT] = self._apart(fit, "reranker", replace(self.audience, vectors=None, nearest=None))
+        self.best("embeddings", ["reranker", WITHOUT], self.has_history, scorer, "")
 
 
 def choose(state: State, validation: HeldOut, windows: Windows, group: ProcessGroup, earlier: Scorer | None) -> Choice:
@@ -111,6 +119,8 @@ def choose(state: State, validation: HeldOut, windows: Windows, group: ProcessGr
         incumbent = earlier.method if earlier.weights else "".join(taught[:1])
         methods = [*baseline_methods(state), "reranker"]
         scorer = replace(scorer, method=trial.best("history", methods, warm, scorer, incumbent))
+        if config.has_embeddings and scorer.method == "reranker":
+            trial.weigh_embeddings(fit, scorer)
 
     routes, (lists, _), calibrations = scorer.methods_for(state, trial.audience), unranked(len(warm), SHORTLIST), {}
     for method in dict.fromkeys((scorer.method, scorer.demographic_method, scorer.cold_method)):

@@ -23,6 +23,7 @@ FAIR_HEAD_START = 0.1
 
 @dataclass
 class Comparison:
+    runs: list[Run]
     names: list[str]
     # Each setting that differs, with its value in each run.
     settings: dict[str, list[Any]]
@@ -52,6 +53,7 @@ class Comparison:
                 name,
                 *map(r["test"].get, SHOWN),
                 r["users"]["test"]["users"],
+                r["coverage@20"],
                 r["served_by"]["a history"],
                 r["steps"],
                 f"{r['train_seconds']:.1f}",
@@ -66,7 +68,14 @@ class Comparison:
                     for key, values in self.settings.items()
                 ),
             ],
-            "Test metrics": [["run", *SHOWN, "users", "served by", "steps", "train_seconds"], *scored],
+            "Test metrics": [["run", *SHOWN, "users", "coverage@20", "served by", "steps", "train_seconds"], *scored],
+            "Baselines' test NDCG@20": [
+                ["baseline", *self.names],
+                *(
+                    [name, *(r["baselines"].get(name, {}).get(metrics.DECIDING) for r in self.reports)]
+                    for name in dict.fromkeys(name for r in self.reports for name in r["baselines"])
+                ),
+            ],
             f"Difference from {self.names[0]}, with a 95% paired bootstrap interval": differences,
         }
         return {title: rows for title, rows in tables.items() if len(rows) > 1}
@@ -79,7 +88,7 @@ class Comparison:
             if found is None
         ] + [
             f"{name} has trained on {share:.0%} of the pairs that this dataset's runs held out, which "
-            "favours it. Prepare the dataset with --validation-from set to where that run's data ends."
+            "favours it. Train the new run with init_from, or set --validation-from to where that data ends."
             for name, share in self.head_starts.items()
         ]
 
@@ -121,4 +130,4 @@ def _compared(opened: list[Run], data: Dataset | None) -> Comparison:
         for name, run in zip(names, opened, strict=True):
             if run.fingerprint != data.fingerprint and (share := head_start(run, rival, data)) > FAIR_HEAD_START:
                 head_starts[name] = share
-    return Comparison(names, settings, reports, differences, head_starts)
+    return Comparison(opened, names, settings, reports, differences, head_starts)

@@ -4,20 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from data_prep.dataset import (
-    INTERACTIONS,
-    MICROSECONDS,
-    NEVER,
-    NO_TIMESTAMP,
-    SERVING,
-    TESTING,
-    TRAINING,
-    VALIDATING,
-    Dataset,
-    Split,
-    share,
-)
+from data_prep.dataset import INTERACTIONS, NO_TIMESTAMP, SERVING, TESTING, TRAINING, VALIDATING, Dataset, Split, share
 from data_prep.recut import Recut, first_seconds
+from data_prep.timeline import MICROSECONDS, NEVER
 from hclbr_common.sets import among
 from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.evaluation.heldout import Seen

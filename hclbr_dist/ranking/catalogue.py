@@ -132,6 +132,11 @@ class Catalogue:
             ids = pc.if_else(numbers < count, ids, pa.array(added).take(np.maximum(numbers - count, 0)))
         return ids.cast(pa.int64()) if kind in self.integer_ids else ids
 
+    def names(self, kind: str, numbers: np.ndarray) -> pa.Array:
+        """Titles, or IDs where there are none."""
+        ids, titles = self.ids_of(kind, numbers).cast(pa.string()), self.column(kind, "title")
+        return ids if titles is None else pc.coalesce(titles.take(numbers).cast(pa.string()), ids)
+
     def with_products(self, kind: str, added: Described) -> tuple["Catalogue", pa.RecordBatch]:
         """A catalogue that also has these, and their attributes in the types that the others have."""
         for one, number in zip(added, self.numbers(kind, list(added)), strict=True):

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from data_prep.idmap import UNKNOWN
 from data_prep.reading.arrays import as_column, as_table
@@ -230,10 +229,6 @@ class Recommender:
     def _explained(
         self, catalogue: Catalogue, added: dict[str, np.ndarray], reasons: tuple[CSR, CSR], bundles: np.ndarray
     ) -> dict[str, Any]:
-        def names(kind: str, numbers: np.ndarray) -> pa.Array:
-            ids, titles = catalogue.ids_of(kind, numbers).cast(pa.string()), catalogue.column(kind, "title")
-            return ids if titles is None else pc.coalesce(titles.take(numbers).cast(pa.string()), ids)
-
         titles = catalogue.column("bundle", "title")
         columns = {} if titles is None else {"title": titles.take(bundles)}
         columns |= {
@@ -241,7 +236,7 @@ class Recommender:
             for signal in self.scorer.signal_names
         }
         for kind, lists in zip(("item", "bundle"), reasons, strict=True):
-            columns[f"because_{kind}s"] = explanations.named(lists, partial(names, kind))
+            columns[f"because_{kind}s"] = explanations.named(lists, partial(catalogue.names, kind))
         return columns
 
 

@@ -11,8 +11,10 @@ from matplotlib.figure import Figure
 from hclbr_common.storage import Location, PathLike
 from hclbr_dist.evaluation.comparison import Comparison
 from hclbr_dist.evaluation.scoring import BAND_NAMES
+from hclbr_dist.serving.recommender import Recommender
 from hclbr_dist.text import cell_text
 
+EXAMPLE_USERS, EXAMPLE_LENGTH = 3, 5
 _TITLE = "<title>Run comparison</title>"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1100px; margin: 2em auto; padding: 0 1em }
@@ -84,6 +86,20 @@ def _table(title: str, rows: list[list[Any]]) -> str:
     return f"<h2>{escape(title)}</h2><section><table>{lines}</table></section>"
 
 
+def _examples(comparison: Comparison) -> list[list[Any]]:
+    """What each run serves to the same few users. A page gets passed around, so it shows no user's ID or history."""
+    rows, users = [["example", "run", *(f"rank {rank + 1}" for rank in range(EXAMPLE_LENGTH))]], None
+    for name, run in zip(comparison.names, comparison.runs, strict=True):
+        catalogue = (model := Recommender(run)).catalogue
+        if users is None:
+            users = catalogue.ids_of("user", model.state.sample_audience(0).numbers[:EXAMPLE_USERS]).to_pylist()
+        for nth, user in enumerate(users, 1):
+            ids = model.recommend([user], EXAMPLE_LENGTH, ignore_availability=True, allow_unknown=True)["bundle_id"]
+            numbers = catalogue.numbers("bundle", list(map(str, ids.to_pylist())))
+            rows.append([str(nth), name, *catalogue.names("bundle", numbers).to_pylist()])
+    return [rows[0], *sorted(rows[1:], key=lambda row: row[0])]
+
+
 def _is_own(file: Location) -> bool:
     with file.open() as stream:
         return (head := stream.read(1000)).startswith(b"<!doctype html>") and _TITLE.encode() in head
@@ -105,6 +121,7 @@ def write_page(comparison: Comparison, file: PathLike) -> None:
         f"{_TITLE}<style>{_STYLE}</style><h1>Run comparison</h1>",
         *(f'<p class="warning">{escape(warning)}</p>' for warning in comparison.warnings()),
         *(_table(title, rows) for title, rows in comparison.tables().items()),
+        _table("Example lists", _examples(comparison)),
         f'<h2>Charts</h2><p>{" ".join(keys)}</p><div class="charts">{"".join(charts)}</div></html>',
     ]
     with page.replace() as stream:

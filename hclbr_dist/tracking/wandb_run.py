@@ -107,11 +107,14 @@ class Tracker:
         def send(run: Any) -> None:
             import wandb
 
-            parts = {"best": metrics["validation"], "test": metrics["test"], "seconds": metrics["seconds"]}
+            parts = {"served/validation": metrics["validation"], "test": metrics["test"], "seconds": metrics["seconds"]}
+            # `best` is the peak of the curve, and a model that is not trained has none.
+            parts |= {} if metrics["history"] else {"best": metrics["validation"]}
             parts |= {f"baselines/{name}": values for name, values in metrics["baselines"].items()}
             flat = {f"{part}/{name}": value for part, values in parts.items() for name, value in values.items()}
+            flat |= {key: metrics[key] for key in ("steps", "best_step", "best_epoch", "train_seconds", "coverage@20")}
             run.summary.update(
-                flat | {key: metrics[key] for key in ("steps", "best_step", "best_epoch", "train_seconds")}
+                flat | {"served_by": metrics["served_by"]["a history"], "split": metrics["split"]["method"]}
             )
             scored = {self._config.model: metrics["test"]} | metrics["baselines"]
             rows = [[name, *map(values.get, TABLE_METRICS)] for name, values in scored.items()]

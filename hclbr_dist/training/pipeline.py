@@ -9,7 +9,7 @@ import numpy as np
 
 from data_prep.dataset import BACKTEST, SERVING, TESTING, TRAINING, VALIDATING, Dataset, Split
 from data_prep.options import ENOUGH_USERS
-from data_prep.splits import described_split
+from data_prep.timeline import described_split
 from hclbr_common.checksums import write_checked
 from hclbr_common.errors import Damaged, Diverged, InputError, Pruned
 from hclbr_dist.distributed.process_group import ProcessGroup
