@@ -15,6 +15,7 @@ test: .venv/installed
 
 # make benchmarks DATA=<public datasets> PEER=<CrossCBR checkout> WORK=<scratch folder> [ONLY="epoch small"]
 benchmarks: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt implicit
 	$(BIN)/python -m benchmarks --data "$(DATA)" --peer "$(PEER)" --work "$(WORK)" $(ONLY)
 
 .venv/installed: pyproject.toml constraints.txt install.sh .python-version

@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -22,12 +23,30 @@ os.environ |= {
     "AWS_ACCESS_KEY_ID": "test",
     "AWS_SECRET_ACCESS_KEY": "test",
     "GLOO_SOCKET_IFNAME": "lo",
+    # Several processes share the cores, so an idle thread must not spin.
+    "OMP_WAIT_POLICY": "passive",
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
 }
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+WARM_UP = """
+import sys, tempfile, hclbr_dist as api
+with tempfile.TemporaryDirectory() as folder:
+    dataset = api.prepare(api.synth(f"{folder}/source", api.SynthOptions(200, 100, 100)), f"{folder}/dataset")
+    api.train(dataset.location, f"{folder}/run", max_steps=2, **dict(one.split("=") for one in sys.argv[1:]))
+"""
+
+
+def pytest_sessionstart(session):
+    """Compile the usual kernels once, and not in each process that starts before any has cached them."""
+    if session.config.getoption("numprocesses") and not hasattr(session.config, "workerinput"):
+        jobs = (["model=popularity", "rerank=true"], ["plan=sampled", "rerank=false"])
+        for job in [subprocess.Popen([sys.executable, "-c", WARM_UP, *own], stderr=subprocess.DEVNULL) for own in jobs]:
+            job.wait()
 
 
 def pytest_collection_modifyitems(items):

@@ -14,12 +14,24 @@ def light_gcn(edges, left, right, layers, normalize, coefficients=(1, 1, 1)):
     return left_sum, right_sum
 
 
-def views(graphs, users, bundles, items, layers, normalize):
+def views(graphs, users, bundles, items, layers, normalize, is_derived=False):
     """Users and bundles in the bundle view, then in the item view."""
     users_b, bundles_b = light_gcn(graphs["user_bundle"], users, bundles, layers, normalize)
     users_i, items_i = light_gcn(graphs["user_item"], users, items, layers, normalize)
     contents = graphs["bundle_item"]
-    return users_b, bundles_b, users_i, contents @ items_i / contents.sum(1, keepdim=True).clamp(min=1)
+    means = contents / contents.sum(1, keepdim=True).clamp(min=1)
+    if is_derived:
+        return users_b, bundles_b, *light_gcn(graphs["user_bundle"], users, means @ items, layers, normalize)
+    return users_b, bundles_b, users_i, means @ items_i
+
+
+def hardest(graphs, score, user, negative, shared, count):
+    """Each pair's own negative, or a higher-scoring one among its turn of the shared ones that the user lacks."""
+    chosen = []
+    for nth, (one, own) in enumerate(zip(user, negative, strict=True)):
+        turn = [shared[(nth * (count - 1) + at) % len(shared)] for at in range(count - 1)]
+        chosen.append(max([own, *(b for b in turn if not graphs["user_bundle"][one, b])], key=lambda b: score[one, b]))
+    return torch.stack(chosen)
 
 
 def scores(users_b, bundles_b, users_i, bundles_i):

@@ -53,8 +53,12 @@ def assert_matches_the_equations(dataset, group, encode=None, **settings):
         fused = reference.multicbr_fused(graphs, *rows, config.layers, config.normalize_layers, config.view_weights)
         expected, exact = reference.multicbr_terms(*fused, *batch[:3], config.temperature), fused[0] @ fused[1].T
     else:
-        vectors = reference.views(graphs, *rows, config.layers, config.normalize_layers)
-        expected, exact = reference.loss_terms(graphs, vectors, *batch, config.temperature), reference.scores(*vectors)
+        vectors = reference.views(
+            graphs, *rows, config.layers, config.normalize_layers, config.item_view_from == "bundles"
+        )
+        exact, (user, positive, negative, shared) = reference.scores(*vectors), batch
+        negative = reference.hardest(graphs, exact, user, negative, shared, config.hard_negatives or 1)
+        expected = reference.loss_terms(graphs, vectors, user, positive, negative, shared, config.temperature)
     weights = {"bpr": 1, "ucl": 0.3, "con": 0.3, "scl": 0.2}
     expected["total"] = sum(weights[name[:3]] * term for name, term in expected.items())
     expected["total"].backward()

@@ -27,6 +27,12 @@ def test_scores_losses_and_gradients_match_the_equations(tiny, model, layers, no
     assert_matches_the_equations(tiny, ProcessGroup(), model=model, layers=layers, normalize_layers=normalize)
 
 
+@pytest.mark.parametrize("plan", [{}, {"plan": "sampled", "tables": "sharded"}])
+@pytest.mark.parametrize("departure", [{"hard_negatives": 4}, {"item_view_from": "bundles", "layers": 2}])
+def test_hard_negatives_and_the_derived_item_view_match_their_equations(tiny, departure, plan):
+    assert_matches_the_equations(tiny, ProcessGroup(), **departure, **plan)
+
+
 @pytest.mark.parametrize("tables", ["replicated", "sharded"])
 @pytest.mark.parametrize("augmentation", ["none", "edge", "message"])
 @pytest.mark.parametrize("layers", [1, 2, 3])

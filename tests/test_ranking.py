@@ -19,7 +19,7 @@ from hclbr_dist.distributed.process_group import ProcessGroup
 from hclbr_dist.evaluation import metrics
 from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ops.knapsack import within_budget
-from hclbr_dist.ranking import simple, walks
+from hclbr_dist.ranking import simple, walks, words
 from hclbr_dist.ranking.attributes import Grouping
 from hclbr_dist.ranking.cecf import Cecf, purchases_by_group
 from hclbr_dist.ranking.features import Candidates
@@ -42,7 +42,9 @@ def test_metrics_follow_their_definitions(ranked, held):
         assert (values[f"recall@{k}"], values[f"ndcg@{k}"]) == pytest.approx(by_the_definition(ranked, held, k))
 
 
-def test_baselines_match_brute_force(shop, shop_run):
+def test_baselines_match_brute_force(shop_source, tmp_path):
+    shop = api.prepare(shop_source, tmp_path / "dataset", api.PrepareOptions(split="random"))
+    api.train(shop.location, shop_run := tmp_path / "run", model="popularity")
     training, test, owned, contents = (
         {
             key: {b for _, b in group}
@@ -128,8 +130,10 @@ def test_groups_come_from_binned_columns_with_few_values():
     assert groups[0] == groups[1] != groups[2] and groups[3] < len(grouping) - 1 == groups[4]
 
 
-def test_walk_signals_match_dense_products(shop_run):
-    state = Recommender(Run.open(shop_run), "evaluation").state
+def test_walk_signals_match_dense_products(shop_source, tmp_path):
+    dataset = api.prepare(shop_source, tmp_path / "dataset", api.PrepareOptions(split="random"))
+    api.train(dataset.location, tmp_path / "run", model="popularity")
+    state = Recommender(Run.open(tmp_path / "run"), "evaluation").state
     bought, owned, contents = (
         np.zeros((len(lists.starts), state.count(kind)))
         for lists, kind in (
@@ -158,10 +162,16 @@ def test_walk_signals_match_dense_products(shop_run):
     expected = {
         walks.BUNDLE_VOTES: (shared**2 / np.outer(sizes, sizes) / np.sqrt(sizes)) @ bought,
         walks.WALK: ((bought / sizes[:, None] / bought.sum(0).clip(1)) @ bought.T * (shared > 0) / sizes) @ bought,
+        walks.KNN: (bought / np.sqrt(bought.sum(0).clip(1)))
+        @ bought.T
+        * (shared > 0)
+        @ bought
+        / np.sqrt(bought.sum(0).clip(1)),
+        walks.SIGNALS.index("item_share"): owned @ contents.T / contents.sum(1),
+        walks.SIGNALS.index("contents_share"): (bought @ contents > 0) @ contents.T / contents.sum(1),
         walks.OVERLAP: profile @ (contents * rarity).T / np.sqrt(contents.sum(1)),
     }
     everyone = np.tile(np.arange(len(contents), dtype=np.int32), (len(users), 1))
-    state.bundle_vectors = None
     audience = state.known_users(users)
     found, signals, _ = walks.walk(audience, state.links, state.popularity, np.ones(len(contents), bool), everyone)
     rows, places = np.nonzero(found >= 0)
@@ -170,6 +180,20 @@ def test_walk_signals_match_dense_products(shop_run):
         np.testing.assert_allclose(
             signals[rows, places, signal], matrix[users[rows], found[rows, places]], rtol=1e-3, atol=1e-7
         )
+
+
+def test_a_bundles_words_are_matched_by_their_cosine():
+    rng = np.random.default_rng(0)
+    own, contents, of_items, history = (rng.random(shape) < 0.3 for shape in ((9, 12), (9, 7), (7, 12), (4, 7)))
+    tokens, parts, item_words, histories = (
+        CSR.of(list(map(np.flatnonzero, m))) for m in (own, contents, of_items, history)
+    )
+    described = words.bundle_words(tokens, parts, item_words, weights := words.weights_of(tokens, item_words))
+    found = words.matches(histories, item_words, CSR.of([range(9)] * 4), described, weights)
+    rarity = np.log(17 / (1 + own.sum(0) + of_items.sum(0)))
+    left, right = np.sqrt(history.astype(int) @ of_items) * rarity, (own | contents @ of_items) * rarity
+    cosines = left @ right.T / np.outer(*(np.linalg.norm(side, axis=1) for side in (left, right))).clip(1e-9)
+    np.testing.assert_allclose(found, cosines.ravel(), atol=1e-5)
 
 
 def test_the_reranker_reaches_the_optimum_of_its_loss():
@@ -182,7 +206,7 @@ def test_the_reranker_reaches_the_optimum_of_its_loss():
         logits = np.einsum("ng,gf,nf->n", gates, weights.reshape(3, 3), features).reshape(60, 10)
         return (logsumexp(logits, 1) - logits[np.arange(60), held]).sum() + weights @ weights / 2
 
-    assert newton(examples.derivatives, np.zeros(9), np.ones(9), ProcessGroup()) == pytest.approx(
+    assert newton(examples.derivatives, np.zeros(9), np.eye(9), ProcessGroup()) == pytest.approx(
         minimize(loss, np.zeros(9)).x, abs=2e-3
     )
 

@@ -129,7 +129,7 @@ def test_a_sweep_prunes_logs_each_trial_to_one_wandb_group_and_saves_the_winner(
         run = runs[trial["settings"]["learning_rate"]]
         steps = [row["step"] for row in run["history"] if "validation/ndcg@20" in row]
         assert steps == [10, 20, 30, 40, 50, 60][:validations]
-        assert run["summary"]["best/ndcg@20"] == trial["ndcg@20"]
+        assert run["summary"].get("served/validation/ndcg@20", run["summary"]["best/ndcg@20"]) == trial["ndcg@20"]
 
 
 def test_a_stopped_job_leaves_no_worker_and_a_run_that_resumes(head, shop, tmp_path):

@@ -9,7 +9,6 @@ import pytest
 import hclbr_dist as api
 from data_prep.dataset import Dataset
 from hclbr_dist import InputError, Recommender
-from hclbr_dist.evaluation import choosing
 from hclbr_dist.store.run import Run
 from tests.helpers import ROOT, all_edges, flip_bit, served_tables
 
@@ -27,9 +26,12 @@ def answers(stored):
 
 
 def test_a_dataset_opens_whole_and_is_what_its_source_gives_today(stored):
-    old, new = Dataset.open(stored / "dataset"), api.prepare(stored / "source", stored / "new")
-    assert (old.manifest["version"], new.manifest["version"]) == (1, 2)
-    assert all_edges(old) == all_edges(new) and old.fingerprint == new.fingerprint
+    old = Dataset.open(stored / "dataset")
+    new = api.prepare(stored / "source", stored / "new", api.PrepareOptions(validation_share=0.1, test_share=0.2))
+    assert (old.manifest["version"], new.manifest["version"]) == (1, 3)
+    # Its time split was no backtest, so only user-bundle is split as it would be today.
+    assert all_edges(old)["user_bundle"] == all_edges(new)["user_bundle"]
+    assert all(edges.keys() == all_edges(new)[name].keys() for name, edges in all_edges(old).items())
     assert api.prepare(stored / "source", stored / "dataset").folder.exists() and not old.folder.exists()
 
 
@@ -47,7 +49,7 @@ def test_an_interrupted_run_ends_as_the_unbroken_one_did(stored, answers, capsys
     assert api.train(stored / "dataset", stored / "interrupted", **answers["settings"])["steps"] == 40
     assert "Resuming from step 20" in capsys.readouterr().err
     np.testing.assert_allclose(served_tables(stored / "interrupted"), served_tables(stored / "finished"), atol=2e-3)
-    assert Run.open(stored / "interrupted").record["version"] == 4
+    assert Run.open(stored / "interrupted").record["version"] == 5
 
 
 def test_a_finished_run_is_continued(stored, answers):
@@ -55,18 +57,20 @@ def test_a_finished_run_is_continued(stored, answers):
     assert len(Recommender.load(stored / "finished").recommend("u1")) == 20
 
 
-def test_a_warm_start_from_it_is_the_one_that_the_release_made(stored, answers, monkeypatch):
-    # The release fitted the weights for bundles with no buyer on however few.
-    monkeypatch.setattr(choosing, "ENOUGH_LAUNCHES", 0)
+def test_a_warm_start_from_it_is_the_one_that_the_release_made(stored, answers):
     settings = answers["settings"] | {"init_from": stored / "finished"}
     again = api.train(stored / "later", stored / "again", **settings, features="off")
     encoded = api.train(stored / "later", stored / "encoded", **settings)
-    assert encoded["test"]["ndcg@20"] == pytest.approx(again["test"]["ndcg@20"], abs=0.02)
+    assert encoded["baselines"]["embeddings"] == pytest.approx(again["baselines"]["embeddings"], abs=0.03)
     before = api.evaluate(stored / "warm")
-    assert again["test_set"] == before["test_set"] and again["test"] == pytest.approx(before["test"], abs=0.02)
-    old, new = (Recommender.load(stored / name).scorer for name in ("warm", "again"))
-    assert (old.features, old.gates) == (new.features, new.gates)
-    assert np.linalg.norm(np.subtract(old.weights, new.weights)) < 0.05 * np.linalg.norm(old.weights)
+    assert again["test_set"] == before["test_set"]
+    assert again["baselines"]["embeddings"] == pytest.approx(before["baselines"]["embeddings"], abs=0.01)
+    # The weights of the features that it had stay near, beside those that have been added since.
+    old, new = (Recommender.load(stored / name).scorer for name in ("finished", "again"))
+    kept = np.array(new.weights)[
+        np.ix_(list(map(new.gates.index, old.gates)), list(map(new.features.index, old.features)))
+    ]
+    assert np.linalg.norm(kept - old.weights) < 0.1 * np.linalg.norm(old.weights)
 
 
 def test_its_arrays_are_verified_too(stored):

@@ -82,7 +82,9 @@ def _seeds(pool: CandidatePool, audience: Audience, k: int) -> np.ndarray:
     popular = simple.recent_popularity if "recent" in pool.state.popularity else simple.popularity
     first = popular if audience.vectors is None else simple.embeddings
     seeds = [first(pool, audience, max(k, simple.SHORTLIST))[0], popular(pool, audience, FROM_POPULARITY)[0]]
-    seeds.append(promising_launches(pool, audience.hidden, FROM_LAUNCHES))
+    # Weights from before run format 5, whose states say nothing of events, have never met these.
+    if pool.state.events:
+        seeds.append(promising_launches(pool, audience.hidden, FROM_LAUNCHES))
     if audience.viewed:
         newest = -audience.marks["viewed"].packed().values
         seeds.append(top_k_of_lists(audience.viewed.packed(), newest, MOST_VIEWED, audience.hidden)[0])

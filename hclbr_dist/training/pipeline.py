@@ -277,7 +277,7 @@ class _Pipeline:
 
     def _choose_refit(self, replica: Replica) -> None:
         config, scores = self.config, dict[int, float]()
-        pairs = self.dataset.edge_count("user_bundle", SERVING)
+        pairs = self.dataset.edge_count("user_bundle", BACKTEST if self.dataset.cuts else SERVING)
         steps = longest_refit(self.state, pairs, config.batch_size * self.group.size) * (
             config.refit and not self.failure
         )
