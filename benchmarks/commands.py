@@ -6,6 +6,7 @@ import shutil
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -13,7 +14,7 @@ from unittest import mock
 import numpy as np
 
 import hclbr_dist as api
-from benchmarks.bench import SHAPES, Bench, Figures, Trainer, hclbr, peak_disk, seconds, size_arguments
+from benchmarks.bench import SHAPES, Bench, Figures, Measured, Trainer, hclbr, peak_disk, seconds, size_arguments
 from data_prep.dataset import Dataset
 
 
@@ -88,6 +89,28 @@ def serve_reference(bench: Bench) -> Figures:
     yield times | {"recall": float((found["exact"][:, :, None] == found["index"][:, None]).any(2).mean())}
 
 
+def bulk(bench: Bench) -> Figures:
+    """Seconds to recommend for 100,000 users of a tenth of the reference catalogue, taking turns with release 0.1.0."""
+    (users := bench.work / "users.txt").write_text("".join(f"u{number}\n" for number in range(0, 10**6, 10)))
+    commands: dict[str, Callable[..., Measured]] = {
+        "now": hclbr,
+        "release": partial(bench.released, "-m", "hclbr_dist"),
+    }
+    for name, command in commands.items():
+        if not (home := bench.work / f"bulk-{name}").exists():
+            command("prepare", bench.source("tenth"), home / "dataset")
+            command("train", home / "dataset", home / "run", "max_steps=300", "test_users=2000", "wandb_mode=disabled")
+            command("recommend", home / "run", bench.fresh("out"), "--user", "u1")
+    for name, command in [*commands.items()] * 2:
+        measured = command(
+            "recommend", run := bench.work / f"bulk-{name}" / "run", bench.fresh("out"), "--users", users
+        )
+        yield {
+            "code": name,
+            "served_by": json.loads((run / "metrics.json").read_text())["served_by"],
+        } | measured.figures()
+
+
 def billion(bench: Bench) -> Figures:
     """A billion edges, from synth to recommendations for 100,000 users, and a step beside the reference catalogue's."""
     shutil.rmtree(home := bench.work / "billion", ignore_errors=True)
@@ -113,4 +136,4 @@ def billion(bench: Bench) -> Figures:
     yield {"step_ms": times, "ratio": times["1B"] / times["reference"]}
 
 
-BENCHMARKS = (small, first_use, reference, serve_reference, billion)
+BENCHMARKS = (small, first_use, reference, serve_reference, bulk, billion)

@@ -35,11 +35,18 @@ def test_the_bare_job_is_the_demo_and_its_run_outlives_it(head):
     assert metrics["test"]["recall@20"] > 2 * metrics["baselines"]["popularity"]["recall@20"]
 
 
-def test_an_uploaded_job_survives_a_killed_worker_and_ends_as_an_unbroken_one(head, shop, tmp_path):
+def test_an_uploaded_job_trains(head, tiny, tmp_path):
+    # Kernels are cached by their path, so this takes the model that has the fewest to compile.
+    run = tmp_path / "run"
+    head.run("--working-dir", ".", "--", "jobs/train.py", tiny.location, run, "workers=2", "model=popularity")
+    assert api.evaluate(run)["test"] == api.train(tiny.location, tmp_path / "local", model="popularity")["test"]
+
+
+def test_a_job_survives_a_killed_worker_and_ends_as_an_unbroken_one(head, shop, tmp_path):
     settings = as_arguments(
         QUICK | {"plan": "sampled", "workers": 2, "max_steps": 200, "plateaus": 99, "checkpoint_seconds": 0}
     )
-    job = head.submit("--working-dir", ".", "--", "jobs/train.py", shop.location, run := tmp_path / "run", *settings)
+    job = head.submit("--", "jobs/train.py", shop.location, run := tmp_path / "run", *settings)
     wait_for(lambda: list(run.glob("checkpoints/step-*/index.json")))
     head.workers()[-1].kill()
     output = job.communicate(timeout=240)[0]
