@@ -107,7 +107,9 @@ def test_only_ops_chooses_between_numba_and_torch():
 def test_only_models_name_a_view():
     trained = (build_model(Config.of({"model": name})) for name, entry in MODELS.items() if "class" in entry)
     views = {view for model in trained for view in model.views}
-    naming = {file for file in source_files_with("|".join(views)) if not file.startswith("hclbr_dist/models/")}
+    naming = {
+        file for file in source_files_with(rf"\b({'|'.join(views)})\b") if not file.startswith("hclbr_dist/models/")
+    }
     assert len(views) == 5 and naming == {"hclbr_dist/config.py", "hclbr_dist/store/migrations.py"}
 
 

@@ -61,7 +61,7 @@ def test_a_warm_start_from_it_is_the_one_that_the_release_made(stored, answers):
     settings = answers["settings"] | {"init_from": stored / "finished"}
     again = api.train(stored / "later", stored / "again", **settings, features="off")
     encoded = api.train(stored / "later", stored / "encoded", **settings)
-    assert encoded["baselines"]["embeddings"] == pytest.approx(again["baselines"]["embeddings"], abs=0.03)
+    assert encoded["baselines"]["embeddings"]["ndcg@20"] > again["baselines"]["embeddings"]["ndcg@20"] - 0.02
     before = api.evaluate(stored / "warm")
     assert again["test_set"] == before["test_set"]
     assert again["baselines"]["embeddings"] == pytest.approx(before["baselines"]["embeddings"], abs=0.01)

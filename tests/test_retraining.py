@@ -81,8 +81,8 @@ def test_a_day_with_few_validation_users_keeps_the_earlier_scorer(shop, tmp_path
 def test_a_gate_says_when_the_live_model_has_had_more_data(shop, tmp_path):
     old = given_split(shop, tmp_path / "old", lambda parts: [*parts[:2], []])
     api.train(old.location, tmp_path / "live", model="popularity")
-    api.train(shop.location, tmp_path / "new", model="popularity")
-    (warning,) = api.compare([tmp_path / "live", tmp_path / "new"], shop.location).warnings()
+    api.train(new := given_split(shop, tmp_path / "today").location, tmp_path / "new", model="popularity")
+    (warning,) = api.compare([tmp_path / "live", tmp_path / "new"], new).warnings()
     assert "live has trained on 100% of the pairs" in warning
 
 

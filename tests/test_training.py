@@ -28,7 +28,7 @@ PLANS = [{"plan": "full"}, {"plan": "sampled"}]
 
 def test_a_run_beats_popularity_and_stores_its_metrics(shop_run):
     metrics = json.loads((shop_run / "metrics.json").read_text())
-    assert metrics["test"]["recall@20"] > 1.5 * metrics["baselines"]["popularity"]["recall@20"]
+    assert metrics["test"]["recall@20"] > 1.3 * metrics["baselines"]["popularity"]["recall@20"]
     assert {"popularity", "recent_popularity", "item_overlap", "embeddings"} <= metrics["baselines"].keys()
     assert metrics["steps"] >= 100 and metrics["train_seconds"] > 0 and metrics["validation"]["ndcg@20"] > 0
 

@@ -14,11 +14,11 @@ from hclbr_dist.ops.csr import CSR
 from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.ranking.features import RANKERS
 from hclbr_dist.ranking.reranker import FOLDS, Examples, Posterior, fit_reranker
-from hclbr_dist.ranking.scorer import Scorer
-from hclbr_dist.ranking.simple import SHORTLIST
+from hclbr_dist.ranking.scorer import Scorer, in_parts
+from hclbr_dist.ranking.simple import SHORTLIST, searched_once
 from hclbr_dist.ranking.state import CandidatePool, State
 
-MOST_USERS_FITTED, USERS_PER_PART = 6000, 256
+MOST_USERS_FITTED = 6000
 UNDESCRIBED_SHARE = 0.25
 # Weights for bundles with no buyer, fitted on fewer of them than this, learn those few and can invert a ranking.
 ENOUGH_LAUNCHES = 30
@@ -47,15 +47,17 @@ class Window:
 
     def examples(self, ranker: str, names: list[str], among: np.ndarray | bool = True) -> list[Examples]:
         rows = np.flatnonzero(self.fitted & among & (self.has_history == (ranker == "reranker")))
+        audience, truth = self.audience.take(rows), self.truth.take(rows)
         # Some users' demographics are hidden, so that it also learns to rank for new users who give none.
-        hide = uniform(self.audience.numbers, salt_for("hiding demographics")) < UNDESCRIBED_SHARE
-        taught = replace(self.audience, cliques=np.where(hide, self.pool.state.no_clique, self.audience.cliques))
-        return [
-            Examples.of(
-                RANKERS[ranker](self.pool, taught.take(part), SHORTLIST).with_features(names), self.truth.take(part)
-            )
-            for part in np.split(rows, range(USERS_PER_PART, len(rows), USERS_PER_PART))
-        ]
+        hide = uniform(audience.numbers, salt_for("hiding demographics")) < UNDESCRIBED_SHARE
+        audience.cliques = np.where(hide, self.pool.state.no_clique, audience.cliques)
+        audience = searched_once(self.pool, audience) if ranker == "reranker" else audience
+
+        def of_part(part: np.ndarray) -> Examples:
+            candidates = RANKERS[ranker](self.pool, audience.take(part), SHORTLIST)
+            return Examples.of(candidates.with_features(names), truth.take(part))
+
+        return in_parts(of_part, len(rows))
 
     def launches(self) -> set[int]:
         """The held-out bundles that nobody had."""

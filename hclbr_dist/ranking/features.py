@@ -68,6 +68,8 @@ class Candidates:
 
     def with_features(self, names: list[str]) -> "Candidates":
         """Those that these candidates lack are 0."""
+        if names == self.feature_names:
+            return self
         features = np.zeros((len(names), len(self.features)), np.float32)
         for name, column in zip(self.feature_names, self.features.T, strict=True):
             features[names.index(name)] = column

@@ -16,8 +16,9 @@ from hclbr_dist.ranking.features import Candidates
 FOLDS = 3
 # The prior on each standardised weight, in users' worth of evidence.
 RIDGE = 1.0
-# The same, when it is centred on the weights of the run that a warm start began from.
-INHERITED_RIDGE = 300.0
+# The same, when it is centred on the weights of the run that a warm start began from. Features are correlated, so
+# a few users could otherwise move the scores a long way.
+INHERITED_RIDGE = 1500.0
 # For each user, at most. The gradient is exact, so the optimum is too.
 ROWS_IN_HESSIAN = 32
 MOST_STEPS, TOLERANCE = 25, 1e-4
@@ -148,7 +149,7 @@ def fit_reranker(
     mass = sum(group.all_gather(sum(float(part.masses.sum()) for part in parts)))
     # The floor keeps a gate that is hardly ever open from getting huge weights.
     variances = (squares / max(mass, 1)).reshape(earlier.shape)
-    ridge = np.where(is_frozen[:, None], 1e12, np.where(np.isnan(earlier), RIDGE, INHERITED_RIDGE))
+    ridge = np.where(is_frozen[:, None], 1e12, RIDGE if np.isnan(earlier).all() else INHERITED_RIDGE)
     ridge *= np.maximum(variances, 0.1 * variances[0]) + 1e-8
     prior = Posterior(np.nan_to_num(earlier.astype(np.float64)), np.diag(ridge.ravel()))
     whole = prior.fitted(parts, group)

@@ -1,22 +1,32 @@
 """The one `rank`, for evaluation, bulk jobs and `Recommender`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from hclbr_common.checksums import read_checked
 from hclbr_common.errors import Damaged
+from hclbr_common.tasks import in_threads
 from hclbr_dist.ops.topk import NOTHING, Ranked, listed, top_k_of_lists, unranked
 from hclbr_dist.ranking.audience import Audience
 from hclbr_dist.ranking.calibration import probabilities
 from hclbr_dist.ranking.features import RANKERS, Candidates, signal_of
-from hclbr_dist.ranking.simple import METHODS, PARTIAL, SHORTLIST
+from hclbr_dist.ranking.simple import METHODS, PARTIAL, SHORTLIST, searched_once
 from hclbr_dist.ranking.state import CandidatePool, State
 from hclbr_dist.store.migrations import with_named_weights
 from hclbr_dist.store.run import SCORER, Run
 
-USERS_AT_ONCE = 1024
+USERS_AT_ONCE, USERS_PER_THREAD = 8192, 512
+
+
+def in_parts[T](work: Callable[[np.ndarray], T], count: int) -> list[T]:
+    """The work's result for each run of some users' rows, on as many threads as torch has."""
+    parts = np.split(np.arange(count), range(USERS_PER_THREAD, count, USERS_PER_THREAD))
+    return list(in_threads([partial(work, part) for part in parts], min(torch.get_num_threads(), len(parts))))
 
 
 class Ranking(NamedTuple):
@@ -96,10 +106,21 @@ class Scorer:
         return Ranking(products, scores, methods)
 
     def _rank_by(self, method: str, pool: CandidatePool, audience: Audience, k: int) -> Ranked:
-        if method not in RANKERS:
+        if method == "reranker":
+            # The search has threads of its own.
+            audience = searched_once(pool, audience, max(k, SHORTLIST))
+        elif method == "embeddings":
             return METHODS[method](pool, audience, k)
-        candidates = RANKERS[method](pool, audience, k)
-        return top_k_of_lists(candidates.bundles, candidates.scores(self.weights_for(candidates)), k, audience.hidden)
+
+        def ranked(rows: np.ndarray) -> Ranked:
+            some = audience.take(rows)
+            if method not in RANKERS:
+                return METHODS[method](pool, some, k)
+            candidates = RANKERS[method](pool, some, k)
+            return top_k_of_lists(candidates.bundles, candidates.scores(self.weights_for(candidates)), k, some.hidden)
+
+        products, scores = zip(*in_parts(ranked, len(audience)), strict=True)
+        return np.concatenate(products), np.concatenate(scores)
 
     def _fill(self, products: np.ndarray, scores: np.ndarray, pool: CandidatePool, audience: Audience) -> None:
         """The cold method's bundles follow those that a partial method ranked, scored 0."""

@@ -27,9 +27,9 @@ def embeddings(pool: CandidatePool, audience: Audience, k: int) -> Ranked:
     return pool.nearest(audience.vectors, k, audience.hidden)
 
 
-def searched_once(pool: CandidatePool, audience: Audience) -> Audience:
+def searched_once(pool: CandidatePool, audience: Audience, k: int = SHORTLIST) -> Audience:
     """The audience, with the search that the embeddings and the reranker share already done."""
-    return audience if audience.vectors is None else replace(audience, nearest=embeddings(pool, audience, SHORTLIST))
+    return audience if audience.vectors is None else replace(audience, nearest=embeddings(pool, audience, k))
 
 
 def popularity(pool: CandidatePool, audience: Audience, k: int) -> Ranked:

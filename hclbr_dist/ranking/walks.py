@@ -1,11 +1,8 @@
 """Signals from short walks around a user. The work for one user is capped, whatever the graphs' size."""
 
-from typing import Any
-
 import numpy as np
 
 from hclbr_common.compiling import kernel
-from hclbr_dist.ops.compiling import threaded
 from hclbr_dist.ops.csr import CSR, contains
 from hclbr_dist.ops.topk import NOTHING, Ranked, offer, unranked
 from hclbr_dist.ranking.audience import Audience
@@ -257,19 +254,23 @@ def _copy_signals(table: Table, count: int, bundles: Array, signals: Array) -> N
                 signals[at, column] = table[2][place, column]
 
 
-@threaded
-def _walk(*arguments: Any) -> None:
-    # Numba's parallel loops take no nested tuple, so each CSR comes as its three arrays.
-    lists, (meanings, numbers, bundle_popularity, item_popularity, allowed) = arguments[:33], arguments[33:38]
-    candidates, signals, peaks, thread, threads = arguments[38:]
-    own_bundles, own_items, hidden = CSR(*lists[0:3]), CSR(*lists[3:6]), CSR(*lists[6:9])
-    user_bundles, bundle_users, user_items = CSR(*lists[9:12]), CSR(*lists[12:15]), CSR(*lists[15:18])
-    item_users, bundle_items, item_bundles = CSR(*lists[18:21]), CSR(*lists[21:24]), CSR(*lists[24:27])
-    bundle_marks, item_marks = CSR(*lists[27:30]), CSR(*lists[30:33])
+@kernel
+def _walk(
+    numbers: Array,
+    own: tuple[CSR, CSR, CSR, CSR, CSR],
+    links: Links,
+    popularity: tuple[Array, Array],
+    allowed: Array,
+    meanings: Array,
+    found: tuple[Array, Array, Array],
+) -> None:
+    own_bundles, own_items, hidden, bundle_marks, item_marks = own
+    user_bundles, bundle_users, user_items, item_users, bundle_items, item_bundles = links
+    (bundle_popularity, item_popularity), (candidates, signals, peaks) = popularity, found
     near, chosen = _new_table(HOP_BUDGET, 4), _new_table(candidates.shape[1], 0)
     voted, by_items = _new_table(2 * HOP_BUDGET, OVERLAP), _new_table(HOP_BUDGET, CONTENTS - OVERLAP)
     by_contents = _new_table(HOP_BUDGET, len(SIGNALS) - CONTENTS)
-    for user in range(thread, len(numbers), threads):
+    for user in range(len(numbers)):
         bundles, items = _spaced(own_bundles, user), _spaced(own_items, user)
         recency, history = meanings[_spaced(bundle_marks, user), MONTHS], meanings[_spaced(item_marks, user)]
         number, no_recency = numbers[user], np.zeros(len(items), np.float32)
@@ -299,10 +300,10 @@ def _walk(*arguments: Any) -> None:
             filled = _add_best(walks[nth][0], walks[nth][1], column, limits, chosen, filled)
         for at in range(candidates.shape[1]):
             candidates[user, at] = chosen[1][at, 0] if at < filled else NOTHING
-        own = own_bundles.values[own_bundles.starts[user] : own_bundles.ends[user]]
+        known = own_bundles.values[own_bundles.starts[user] : own_bundles.ends[user]]
         for table, count, first in walks:
             last = first + table[2].shape[1]
-            _note_peaks(table, count, own, peaks[user, first:last])
+            _note_peaks(table, count, known, peaks[user, first:last])
             _copy_signals(table, count, candidates[user, :filled], signals[user, :, first:last])
 
 
@@ -314,13 +315,13 @@ def walk(
     candidates[:, : seeds.shape[1]] = seeds
     signals = np.zeros((*candidates.shape, len(SIGNALS)), np.float32)
     peaks = np.zeros((len(audience), len(SIGNALS)), np.float32)
-    marks = (
+    bundle_marks, item_marks = (
         audience.marks.get(kind) or CSR.from_lengths(own.lengths, np.full(own.lengths.sum(), BOUGHT_ONCE))
         for kind, own in (("bundle", audience.bundles), ("item", audience.items))
     )
-    lists = (array for own in (audience.bundles, audience.items, audience.hidden, *links, *marks) for array in own)
-    given = *lists, MEANINGS, audience.numbers, popularity["bundle"], popularity["item"], allowed
-    _walk(*given, candidates, signals, peaks, most_threads=len(audience))
+    own = audience.bundles, audience.items, audience.hidden, bundle_marks, item_marks
+    users = popularity["bundle"], popularity["item"]
+    _walk(audience.numbers, own, links, users, allowed, MEANINGS, (candidates, signals, peaks))
     return candidates, signals, peaks
 
 
