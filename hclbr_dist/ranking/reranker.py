@@ -150,7 +150,7 @@ def fit_reranker(
     # The floor keeps a gate that is hardly ever open from getting huge weights.
     variances = (squares / max(mass, 1)).reshape(earlier.shape)
     ridge = np.where(is_frozen[:, None], 1e12, RIDGE if np.isnan(earlier).all() else INHERITED_RIDGE)
-    ridge *= np.maximum(variances, 0.1 * variances[0]) + 1e-8
+    ridge = ridge * (np.maximum(variances, 0.1 * variances[0]) + 1e-8)
     prior = Posterior(np.nan_to_num(earlier.astype(np.float64)), np.diag(ridge.ravel()))
     whole = prior.fitted(parts, group)
     apart = [
