@@ -147,7 +147,7 @@ class Partitions:
         if guard:
             # A repeat that no cut in time can place may be the echo of a held-out sale, though its pair stays.
             kept = marks(log.starts, len(events["source"]))
-            if rule.method in ("time", "last") and "timestamp" in events:
+            if cuts.are_in_time and "timestamp" in events:
                 kept |= events["timestamp"] != NO_TIMESTAMP
             events = {name: values[kept] for name, values in events.items()}
         items.pop("timestamp", None)
@@ -168,7 +168,7 @@ class Partitions:
         """The item pairs' splits, once those that give held-out bundles away wait with them."""
         contents, splits = self._contents(), items["split"].copy()
         explained, is_echo = guard.given_away(pairs, items, cuts.users, contents)
-        if "timestamp" in items and rule.method in ("time", "last"):
+        if "timestamp" in items and cuts.are_in_time:
             # A dated row is an echo of a purchase after a cut only if the two lie just either side of it.
             timestamps = items["timestamp"]
             is_echo &= timestamps == NO_TIMESTAMP
@@ -192,8 +192,11 @@ class Partitions:
             returned = held_at_cuts(rows, *((rows["timestamp"] < cut) & (rows["returned_at"] >= cut) for cut in at))
             pairs, events = with_returned(pairs, returned), merged(events, returned)
         repeats = len(events["source"]) - len(pairs["source"])
-        if f"viewed_{relation}" in self.tables:
+        if f"viewed_{relation}" in self.tables and cuts.are_in_time:
+            # A view that no cut can place would give away the purchase that it led to.
             views = Log.of(self.shuffle(f"viewed_{relation}").read(part)).events
+            dated = views.get("timestamp", np.full(len(views["source"]), NO_TIMESTAMP)) != NO_TIMESTAMP
+            views = {name: values[dated] for name, values in views.items()}
             events = merged(events, _not_before(views, cuts.periods(views)))
         self._write_both_ways(relation, part, pairs, tally)
         seconds = events.get("timestamp", np.full(len(events["source"]), NO_TIMESTAMP))

@@ -24,6 +24,7 @@ class Cuts:
     """Where the future starts for some users' rows."""
 
     users: range
+    are_in_time: bool
     # One timestamp for each of them.
     validation_from: np.ndarray
     # Only a split in time has a state that sees validation's rows and not the test's.
@@ -93,7 +94,7 @@ class SplitRule:
         if self.method == "last":
             held = (pairs["split"] != Split.TRAIN) & (pairs["timestamp"] != NO_TIMESTAMP)
             np.minimum.at(firsts, pairs["source"][held] - users.start, pairs["timestamp"][held])
-        return Cuts(users, firsts, self.test_from if self.method == "time" else None)
+        return Cuts(users, self.method in ("time", "last"), firsts, self.test_from if self.method == "time" else None)
 
 
 def _places(pairs: Arrays, seed: int, timestamps: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:

@@ -156,6 +156,10 @@ def test_a_bundle_that_was_viewed_is_recommended_where_views_lead_to_purchases(t
     rows = Recommender.load(tmp_path / "run").recommend(range(50), k=5, explain=True, ignore_availability=True)
     found = rows.to_pandas().merge(looks)["from_viewed"].to_numpy()
     assert len(found) > 35 and found.min() > 0
+    # At random, a held-out purchase could not take its view along.
+    options = api.PrepareOptions(split="random")
+    shuffled = api.prepare(tables | {"user_bundle": pd.concat([sales, views])}, tmp_path / "shuffled", options)
+    assert "views" in dataset.event_facts("user_bundle").keys() - shuffled.event_facts("user_bundle").keys()
 
 
 @pytest.mark.parametrize("unit", ["s", "D"])

@@ -18,8 +18,8 @@ from hclbr_dist.evaluation.choosing import choose
 from hclbr_dist.evaluation.heldout import HeldOut, Seen
 from hclbr_dist.evaluation.scoring import evaluate_on, identity, joined, sampling, with_repeats
 from hclbr_dist.evaluation.seen import Inherited
-from hclbr_dist.evaluation.teaching import MOST_USERS_FITTED, Window, Windows, with_newest
-from hclbr_dist.evaluation.windows import after, earlier_windows
+from hclbr_dist.evaluation.teaching import Window, with_newest
+from hclbr_dist.evaluation.windows import after
 from hclbr_dist.graph.inference import Inference
 from hclbr_dist.graph.shards import Shard
 from hclbr_dist.models.replica import Replica
@@ -31,14 +31,14 @@ from hclbr_dist.ranking.scorer import Scorer
 from hclbr_dist.ranking.state import State
 from hclbr_dist.store.arrays import ArrayWriter
 from hclbr_dist.store.checkpoints import Checkpoints, LoopState, read_parameters, write_parameters
-from hclbr_dist.store.node_copy import on_each_node
 from hclbr_dist.store.run import CHECKPOINTS, INHERITED, RESULTS, SCORER, Run
 from hclbr_dist.store.unfinished import PHASES, UnfinishedModel
 from hclbr_dist.tracking.phases import Phases
 from hclbr_dist.tracking.wandb_run import Tracker
 from hclbr_dist.training.loop import Listener, Loop
 from hclbr_dist.training.refit import longest_refit, refit, try_lengths
-from hclbr_dist.training.snapshots import product_tokens, write_links, write_vectors
+from hclbr_dist.training.snapshots import write_links, write_vectors
+from hclbr_dist.training.states import WINDOW, States
 from hclbr_dist.training.stepper import Stepper
 from hclbr_dist.training.warm_start import earlier_run, start_from
 
@@ -88,6 +88,7 @@ class _Pipeline:
             self._hear_again(self.state.history)
         self.earlier_scorer: Scorer | None = None
         self.seen: list[Seen] = []
+        self.is_backtest = False
 
     def run(self) -> dict[str, Any]:
         resumes = bool(self.done)
@@ -129,13 +130,13 @@ class _Pipeline:
         with self.phases("loading"):
             vocabulary = Vocabulary.kept_in(folders, bool(self.checkpoints.written()), dataset, config, group.is_leader)
             replica = Replica(dataset, config, group, vocabulary) if config.has_embeddings else None
-            self.tokens = product_tokens(dataset, vocabulary if config.rerank else None)
+            self.states = States(dataset, self.unfinished, vocabulary, config, group, self.phases)
         first_state = "validation" if self.is_backtest else "evaluation"
         if "first state" not in self.done:
             ranked = validation.users if self.is_backtest else np.union1d(validation.users, test.users)
             self._write_first_state(first_state, replica, validation, ranked)
         if "choices" not in self.done:
-            self._choose(self._open(first_state), validation)
+            self._choose(self.states.open(first_state), validation)
         if replica and "refit length" not in self.done:
             self._choose_refit(replica)
         if "test" not in self.done:
@@ -220,18 +221,6 @@ class _Pipeline:
         checkpoints.sync_best(self.state)
         self._finish("training")
 
-    def _write_state(
-        self, name: str, splits: tuple[Split, ...], ranked: np.ndarray, inference: Inference | None
-    ) -> None:
-        with self.phases("evaluation"):
-            writer = ArrayWriter(self.unfinished.emptied(name), self.group)
-            if inference:
-                write_vectors(writer, inference, self.group, ranked)
-            # Its shard is freed, so that the two are never in memory together.
-            del inference
-            write_links(writer, self.dataset, splits, self.group, self.tokens, ranked)
-            writer.finish()
-
     def _trained(self, replica: Replica, validation: HeldOut) -> Inference:
         shard = self._shard(replica, TRAINING)
         if "training" not in self.done:
@@ -240,33 +229,19 @@ class _Pipeline:
         return Inference(shard, replica)
 
     def _write_first_state(self, name: str, replica: Replica | None, validation: HeldOut, ranked: np.ndarray) -> None:
-        self._write_state(name, TRAINING, ranked, self._trained(replica, validation) if replica else None)
+        self.states.write(name, TRAINING, ranked, self._trained(replica, validation) if replica else None)
         with self.phases("evaluation"):
             write_catalogue(self.model, self.dataset, self.config, self.group)
         self._finish("first state")
 
-    def _open(self, name: str) -> State:
-        with self.phases("evaluation"), on_each_node(self.model / name, self.group) as copy:
-            return State(self.model, name, self.config, copy)
-
-    def _earlier_windows(self) -> Windows:
-        """A warm start has the earlier run's weights in their place."""
-        for dataset in earlier_windows(self.dataset, self.group) if not self.seen else ():
-            window = HeldOut.read(dataset, VALIDATING, MOST_USERS_FITTED, self.group)
-            writer = ArrayWriter(self.unfinished.emptied("window"), self.group)
-            write_links(writer, dataset, TRAINING, self.group, self.tokens, window.users)
-            writer.finish(durable=False)
-            with on_each_node(self.model / "window", self.group) as copy:
-                state = State(self.model, "window", self.config, copy, has_vectors=False)
-            yield state, window
-            self.group.barrier()
-
     def _choose(self, state: State, validation: HeldOut) -> None:
         self.group.say("Fitting the reranker and scoring" if self.config.rerank else "Scoring")
         with self.phases("reranker" if self.config.rerank else "evaluation"):
-            choice = choose(state, validation, self._earlier_windows(), self.group, self.earlier_scorer)
+            # A warm start has the earlier run's weights in place of earlier windows.
+            windows = iter(()) if self.seen else self.states.of_earlier_windows()
+            choice = choose(state, validation, windows, self.group, self.earlier_scorer)
         values = joined(metrics.per_user(choice.lists, validation.bundles), self.group)
-        self.unfinished.emptied("window")
+        self.unfinished.emptied(WINDOW)
         found: dict[str, Any] = {
             "metrics": metrics.means(values),
             "users": sampling(validation, values),
@@ -278,9 +253,8 @@ class _Pipeline:
     def _choose_refit(self, replica: Replica) -> None:
         config, scores = self.config, dict[int, float]()
         pairs = self.dataset.edge_count("user_bundle", BACKTEST if self.dataset.cuts else SERVING)
-        steps = longest_refit(self.state, pairs, config.batch_size * self.group.size) * (
-            config.refit and not self.failure
-        )
+        refits = config.refit and not self.failure
+        steps = longest_refit(self.state, pairs, config.batch_size * self.group.size) if refits else 0
         if steps and self.dataset.cuts:
             self._load_best(replica)
             with self.phases("refit"), suppress(Diverged):
@@ -322,9 +296,9 @@ class _Pipeline:
         if self.is_backtest and "backtest" not in self.done:
             self.unfinished.emptied("validation")
             ranked = np.union1d(test.users, purchases.users)
-            self._write_state("evaluation", BACKTEST, ranked, self._backtest_model(replica) if replica else None)
+            self.states.write("evaluation", BACKTEST, ranked, self._backtest_model(replica) if replica else None)
             self._finish("backtest")
-        state, scorer = self._open("evaluation"), Scorer.from_json(chosen["scorer"])
+        state, scorer = self.states.open("evaluation"), Scorer.from_json(chosen["scorer"])
         with self.phases("evaluation"):
             results = evaluate_on(state, scorer, test.audience(state), test.bundles, test.offered, group)
             if has_repeats:
@@ -372,7 +346,7 @@ class _Pipeline:
         writer = ArrayWriter(self.unfinished.emptied("serving"), self.group)
         with self.phases("serving state"):
             # Before the shard is loaded, so that the two are never in memory together.
-            write_links(writer, self.dataset, SERVING, self.group, self.tokens)
+            write_links(writer, self.dataset, SERVING, self.group, self.states.tokens)
         if replica:
             if "refit" in self.done:
                 shard = self._shard(replica, SERVING)
