@@ -37,21 +37,31 @@ WARM_UP = """
 import sys, tempfile, hclbr_dist as api
 with tempfile.TemporaryDirectory() as folder:
     dataset = api.prepare(api.synth(f"{folder}/source", api.SynthOptions(200, 100, 100)), f"{folder}/dataset")
-    api.train(dataset.location, f"{folder}/run", max_steps=2, **dict(one.split("=") for one in sys.argv[1:]))
+    for plan in ("full", "sampled"):
+        settings = dict(one.split("=") for one in sys.argv[1:])
+        api.train(dataset.location, f"{folder}/{plan}", plan=plan, max_steps=2, threads=1, **settings)
 """
 
 
 def pytest_sessionstart(session):
     """Compile the usual kernels once, and not in each process that starts before any has cached them."""
     if session.config.getoption("numprocesses") and not hasattr(session.config, "workerinput"):
-        jobs = (["model=popularity", "rerank=true"], ["plan=sampled", "rerank=false"])
+        jobs = (["model=popularity", "rerank=true"], ["rerank=false"])
         for job in [subprocess.Popen([sys.executable, "-c", WARM_UP, *own], stderr=subprocess.DEVNULL) for own in jobs]:
             job.wait()
 
 
 def pytest_collection_modifyitems(items):
-    """The files that start Ray take longest, so they go first when files run side by side."""
-    items.sort(key=lambda item: item.path.name not in ("test_ray.py", "test_recipes.py", "test_workers.py"))
+    """The longest files go first. Those with many processes slow each other down, so they start apart."""
+    longest = (
+        "test_ray.py",
+        "test_backtest.py",
+        "test_devices.py",
+        "test_training.py",
+        "test_workers.py",
+        "test_recipes.py",
+    )
+    items.sort(key=lambda item: (*longest, item.path.name).index(item.path.name))
 
 
 def pytest_runtest_setup(item):

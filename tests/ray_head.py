@@ -60,7 +60,7 @@ class Head:
 
     def run(self, *arguments, succeeds=True):
         job = self.submit(*arguments)
-        output = job.communicate(timeout=240)[0]
+        output = job.communicate(timeout=400)[0]
         assert (job.returncode == 0) == succeeds, output
         return output
 

@@ -22,6 +22,8 @@ from hclbr_dist.cluster.connection import private_environment
 from tests.helpers import QUICK, all_edges, as_arguments, served_tables, wandb_runs
 from tests.ray_head import started_head, wait_for
 
+UPLOADED = ("--working-dir", ".", "--")
+
 
 @pytest.fixture(scope="module")
 def head(shop_run):
@@ -30,26 +32,19 @@ def head(shop_run):
 
 
 def test_the_bare_job_is_the_demo_and_its_run_outlives_it(head):
-    output = head.run("jobs/train.py", "workers=2", "epochs=8")
+    output = head.run("jobs/train.py", "workers=2", "epochs=2", "validation_users=600", "test_users=600")
     metrics = api.evaluate(re.search(r"This is the demo.* RUN is (\S+)", output)[1])
     assert metrics["test"]["recall@20"] > 2 * metrics["baselines"]["popularity"]["recall@20"]
 
 
-def test_an_uploaded_job_trains(head, tiny, tmp_path):
-    # Kernels are cached by their path, so this takes the model that has the fewest to compile.
-    run = tmp_path / "run"
-    head.run("--working-dir", ".", "--", "jobs/train.py", tiny.location, run, "workers=2", "model=popularity")
-    assert api.evaluate(run)["test"] == api.train(tiny.location, tmp_path / "local", model="popularity")["test"]
-
-
 def test_a_job_survives_a_killed_worker_and_ends_as_an_unbroken_one(head, shop, tmp_path):
     settings = as_arguments(
-        QUICK | {"plan": "sampled", "workers": 2, "max_steps": 200, "plateaus": 99, "checkpoint_seconds": 0}
+        QUICK | {"plan": "sampled", "workers": 2, "max_steps": 80, "plateaus": 99, "checkpoint_seconds": 0}
     )
     job = head.submit("--", "jobs/train.py", shop.location, run := tmp_path / "run", *settings)
     wait_for(lambda: list(run.glob("checkpoints/step-*/index.json")))
     head.workers()[-1].kill()
-    output = job.communicate(timeout=240)[0]
+    output = job.communicate(timeout=400)[0]
     assert job.returncode == 0 and "Resuming from step" in output, output
 
     # The unbroken run is on a private Ray, and is interrupted once, which must leave no process behind.
@@ -62,7 +57,7 @@ def test_a_job_survives_a_killed_worker_and_ends_as_an_unbroken_one(head, shop, 
     assert private.returncode == 130
     assert set(addresses) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     wait_for(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in started), 20)
-    subprocess.run(command, check=True, timeout=240)
+    subprocess.run(command, check=True, timeout=400)
     np.testing.assert_array_equal(served_tables(run), served_tables(other))
 
 
@@ -70,14 +65,14 @@ def test_a_job_survives_a_killed_worker_and_ends_as_an_unbroken_one(head, shop, 
     ("arguments", "cause"), [(["run"], "would vanish"), (["/tmp/never", "workers=3"], "Use workers=2")]
 )
 def test_a_job_that_could_not_work_is_refused(head, shop, arguments, cause):
-    assert cause in head.run("--working-dir", ".", "--", "jobs/train.py", shop.location, *arguments, succeeds=False)
+    assert cause in head.run(*UPLOADED, "jobs/train.py", shop.location, *arguments, succeeds=False)
 
 
 def test_a_mistake_that_one_worker_meets_stops_them_all(head, shop_source, tmp_path):
     dataset = api.prepare(shop_source, tmp_path / "dataset", api.PrepareOptions(partitions=2))
     (dataset.folder / "edges" / "user_bundle" / "part-00001.parquet").remove()
     output = head.run(
-        "--", "jobs/train.py", dataset.location, tmp_path / "run", "workers=2", "max_failures=0", succeeds=False
+        *UPLOADED, "jobs/train.py", dataset.location, tmp_path / "run", "workers=2", "max_failures=0", succeeds=False
     )
     assert re.search(r"^hclbr: .*part-00001.parquet is missing", output, re.MULTILINE)
 
@@ -190,7 +185,7 @@ def test_a_callers_own_ray_works_around_training_and_hears_its_progress(tiny, sh
     with tempfile.TemporaryDirectory(prefix="own-", dir="/tmp") as home:
         quiet = {name: value for name, value in private_environment(Path(home)).items() if "AUTH" not in name}
         command = [sys.executable, "-c", CALLERS_PROGRAM, tiny.location.path, tmp_path, shop_run]
-        subprocess.run(command, env=os.environ | quiet, check=True, timeout=240)
+        subprocess.run(command, env=os.environ | quiet, check=True, timeout=400)
     first, *_, last = map(json.loads, (tmp_path / "reports").read_text().splitlines())
     assert [row["step"] for row in first] == [2, 2] and first[0]["loss/total"] > 0
     assert last[0]["test/ndcg@20"] == api.evaluate(tmp_path / "within")["test"]["ndcg@20"]

@@ -94,8 +94,8 @@ def measure(group, dataset, folder):
         start_from(Run.open(folder / "yesterday"), dataset, steps.shard, steps.replica)
         arrays[f"warm {plan} {kind}"] = whole(steps.replica, with_optimiser=False)
 
-    # The first group trains. The others find the run at its last step, and only evaluate it again.
-    config, place = replace(config_for(dataset), workers=group.size), Location.of(folder / "run")
+    # The first group trains. The others find the run at its last step, and with no refit only evaluate it again.
+    config, place = replace(config_for(dataset, refit=False), workers=group.size), Location.of(folder / "run")
     run = group.broadcast_object(
         Run.start(place, dataset, config, config, Run.earlier(place, dataset, config)) if group.is_leader else None
     )

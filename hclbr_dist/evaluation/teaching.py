@@ -35,7 +35,7 @@ class Window:
         self.pool, self.group = CandidatePool(state, held_out.offered, device=group.device), group
         self.audience: Audience = held_out.audience(state)
         self.truth: CSR = held_out.bundles
-        self.users = held_out.scored
+        self.users, self.is_sampled = held_out.scored, held_out.scored < held_out.population
         self.fitted = uniform(held_out.users, salt_for("fitting")) * held_out.scored < MOST_USERS_FITTED
         self.has_history = (self.audience.bundles.lengths > 0) | (self.audience.items.lengths > 0)
 
@@ -77,7 +77,7 @@ class Fit:
         others: dict[str, list[Examples]] = {ranker: [] for ranker in rankers}
         launched, users, cold_users = validation.launches(), validation.users, validation.count(~validation.has_history)
         self.earlier_windows = 0
-        while users < MOST_USERS_FITTED and (found := next(windows, None)):
+        while users < MOST_USERS_FITTED and not validation.is_sampled and (found := next(windows, None)):
             window = Window(*found, group)
             for ranker in rankers:
                 others[ranker] += window.examples(ranker, names)

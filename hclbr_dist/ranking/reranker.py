@@ -97,7 +97,7 @@ class Examples:
         evenly = (self.masses / self._by_user(torch.ones(len(self.owners)), self.owners))[self.owners]
         return self._deviations(evenly).square().sum(0).double().numpy()
 
-    def derivatives(self, weights: np.ndarray) -> Derivatives:
+    def derivatives(self, weights: np.ndarray, with_hessian: bool = True) -> Derivatives:
         matrix = torch.from_numpy(weights).float().view(self.gates.shape[1], -1)
         logits = (self.features @ matrix.T * self.gates).sum(1)
         logits -= torch.zeros(len(self.masses)).scatter_reduce_(0, self.owners, logits, "amax", include_self=False)[
@@ -106,7 +106,7 @@ class Examples:
         logits -= self._by_user(logits.exp(), self.owners).log()[self.owners]
         expected = logits.exp() * self.masses[self.owners]
         gradient = (self.gates * (expected - self.targets)[:, None]).T @ self.features
-        hessian = (deviations := self._deviations(expected)).T @ deviations
+        hessian = (deviations := self._deviations(expected)).T @ deviations if with_hessian else torch.zeros(())
         return (
             -float(self.targets.double() @ logits.double()),
             gradient.flatten().double().numpy(),
@@ -114,10 +114,13 @@ class Examples:
         )
 
 
-def _derivatives_on(parts: list[Examples]) -> Callable[[np.ndarray], Derivatives]:
+def _derivatives_on(parts: list[Examples], known: np.ndarray | None = None) -> Callable[[np.ndarray], Derivatives]:
+    """Near the weights at which it was taken, a `known` Hessian serves as well as a new one."""
+
     def derivatives(weights: np.ndarray) -> Derivatives:
-        loss, gradient, hessian = 0.0, np.zeros(len(weights)), np.zeros((len(weights), len(weights)))
-        for own in (part.derivatives(weights) for part in parts):
+        loss, gradient = 0.0, np.zeros(len(weights))
+        hessian = np.zeros((len(weights), len(weights))) if known is None else known
+        for own in (part.derivatives(weights, known is None) for part in parts):
             loss, gradient, hessian = loss + own[0], gradient + own[1], hessian + own[2]
         return loss, gradient, hessian
 
@@ -130,11 +133,15 @@ class Posterior(NamedTuple):
     weights: np.ndarray
     precision: np.ndarray
 
-    def fitted(self, parts: list[Examples], group: ProcessGroup, start: np.ndarray | None = None) -> np.ndarray:
-        """The weights after some more examples."""
+    def fitted(
+        self, parts: list[Examples], group: ProcessGroup, near: tuple[np.ndarray, np.ndarray] | None = None
+    ) -> np.ndarray:
+        """The weights after some more examples. `near` is a good start, and their Hessian there."""
         centre = self.weights.ravel()
-        start = centre if start is None else start.ravel()
-        return newton(_derivatives_on(parts), start, self.precision, group, centre).reshape(self.weights.shape)
+        start, hessian = near or (centre, None)
+        return newton(_derivatives_on(parts, hessian), start.ravel(), self.precision, group, centre).reshape(
+            self.weights.shape
+        )
 
 
 def fit_reranker(
@@ -153,7 +160,9 @@ def fit_reranker(
     ridge = ridge * (np.maximum(variances, 0.1 * variances[0]) + 1e-8)
     prior = Posterior(np.nan_to_num(earlier.astype(np.float64)), np.diag(ridge.ravel()))
     whole = prior.fitted(parts, group)
-    apart = [
-        prior.fitted([part for part in parts if not any(part is own for own in fold)], group, whole) for fold in folds
-    ]
-    return Posterior(whole, prior.precision + group.all_reduce(_derivatives_on(parts)(whole.ravel())[2])), apart
+    hessians = [_derivatives_on(own)(whole.ravel())[2] for own in (*folds, others)]
+    hessian, apart = np.sum(hessians, 0), []
+    for fold, own in zip(folds, hessians, strict=False):
+        rest = [*others, *(part for other in folds if other is not fold for part in other)]
+        apart.append(prior.fitted(rest, group, (whole, hessian - own)))
+    return Posterior(whole, prior.precision + group.all_reduce(hessian)), apart
